@@ -1,0 +1,30 @@
+"""What tile sizes follow. Nothing here changes a result beyond rounding."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+
+_assumed: contextvars.ContextVar[int | None] = contextvars.ContextVar("accelerator", default=None)
+
+
+def on_cpu() -> bool:
+    """Whether tiles should fit a cache rather than fill an accelerator."""
+    return _assumed.get() is None and jax.default_backend() == "cpu"
+
+
+def tile_values() -> int:
+    """How many values an accelerator should work on at once: a power of two that suits its memory."""
+    memory = _assumed.get() or jax.local_devices()[0].memory_stats()["bytes_limit"]
+    return 2 ** min(memory.bit_length() - 6, 30)
+
+
+@contextlib.contextmanager
+def assume_accelerator(memory: int) -> Iterator[None]:
+    """Trace for an accelerator with this many bytes, which need not exist."""
+    token = _assumed.set(memory)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)

@@ -1,0 +1,230 @@
+"""Complex cells: single-link groups of filters, and max pooling over them (section 2.2)."""
+
+import dataclasses
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jfeat.arrays import even_tile, map_tiles, matmul, pad_rows, unit, varying_like
+from jfeat.devices import on_cpu, tile_values
+from jfeat.errors import require
+from jfeat.kernels import portable
+
+Selection = Literal["distinct", "random"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    members: Array  # [groups, width] int32 in order of joining, then -1
+    truncated: Array  # [groups] bool: the group ran out of width before it had finished
+    cells: int = dataclasses.field(metadata={"static": True})  # how many filters there are
+
+    @property
+    def sizes(self) -> Array:
+        return (self.members >= 0).sum(axis=-1)
+
+
+@functools.partial(jax.jit, static_argnames="signed")
+def nearest_distances(filters: Array, cells: Array, *, signed: bool) -> Array:
+    """The distance from each of `cells` to its nearest other filter."""
+    filters = unit(jnp.asarray(filters, jnp.float32))
+
+    def in_tile(cells: Array) -> Array:
+        cosines = matmul(filters[cells], filters.T)
+        cosines = cosines if signed else jnp.abs(cosines)
+        return jnp.where(cells[:, None] == jnp.arange(len(filters))[None], -1, cosines).max(axis=1)
+
+    return jnp.sqrt(jnp.maximum(2 - 2 * map_tiles(in_tile, cells, 256), 0))
+
+
+def derive_tau(filters: Array, *, quantile: float = 0.5, signed: bool) -> Array:
+    """A link length τ: a quantile of nearest-neighbour distances, over at most 8,192 filters."""
+    cells = np.linspace(0, len(filters) - 1, min(len(filters), 8192)).round().astype(np.int32)
+    return jnp.quantile(nearest_distances(filters, cells, signed=signed), quantile)
+
+
+class _Growth(NamedTuple):
+    """A few slots each grow one group, and take the next seed when theirs is finished."""
+
+    members: Array  # [seeds, width]: ±(index + 1), with the sign that the filter joined with
+    truncated: Array  # [seeds]
+    started: Array  # []: seeds handed out so far
+    group: Array  # [slots]; at or past the number of seeds once a slot is idle
+    size: Array  # [slots]
+    candidate: Array  # [slots]: the filter to add next
+    link: Array  # [slots, filters]: the best cosine with a member, or -inf for members
+
+
+@functools.partial(jax.jit, static_argnames=("signed", "width"))
+def grow(
+    filters: Array,
+    seeds: Array,
+    *,
+    tau: Array | float,
+    delta: Array | float,
+    signed: bool,
+    width: int | None = None,
+) -> Groups:
+    """Grow a group of `filters` [k, d] from each of the indices `seeds`.
+
+    The filter nearest to any member joins, while it is closer than `tau`. Growth stops before
+    one that would make the group's diameter exceed `delta`. Distances are between filters of
+    length 1. Unless `signed`, a filter joins with the sign that is nearer to the member that
+    it links to, and the diameter is measured with those signs.
+
+    Shapes are static, so the result has room for `width` members: all k, if that takes under
+    256 MB. A group that needs more is marked `truncated`.
+
+    >>> angles = jnp.radians(jnp.array([0.0, 20.0, 40.0, 90.0]))
+    >>> filters = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+    >>> grow(filters, jnp.array([0, 3]), tau=0.45, delta=1.5, signed=True).members.tolist()
+    [[0, 1, 2, -1], [3, -1, -1, -1]]
+    """
+    seeds, filters = jnp.asarray(seeds, jnp.int32), unit(jnp.asarray(filters, jnp.float32))
+    count, k = len(seeds), len(filters)
+    require(count and seeds.ndim == 1, f"seeds has shape {seeds.shape}; give a vector of indices")
+    width = min(k, width or max(2**26 // count, 1))
+    slots = min(count, 128 if on_cpu() else 1024)
+    padded = portable.padded_width(k)
+    columns = portable.seat(pad_rows(filters, padded)).T
+    cell_at = portable.seat(jnp.arange(padded, dtype=jnp.int32))
+    column_of = jnp.zeros(padded, jnp.int32).at[cell_at].set(jnp.arange(padded, dtype=jnp.int32))
+    block = min(width, 32)
+
+    def extremes(s: _Growth, cosines: Array) -> tuple[Array, Array]:
+        """The lowest and highest cosine of each candidate with its group's signed members."""
+
+        def widen(i: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            at = jnp.minimum(i * block + jnp.arange(block), width - 1)
+            held = s.members[jnp.minimum(s.group, count - 1)[:, None], at[None]]
+            values = jnp.take_along_axis(cosines, column_of[jnp.maximum(jnp.abs(held) - 1, 0)], axis=1)
+            values = jnp.where(held < 0, -values, values)
+            return (
+                jnp.minimum(bounds[0], jnp.where(held == 0, 1, values).min(axis=1)),
+                jnp.maximum(bounds[1], jnp.where(held == 0, -1, values).max(axis=1)),
+            )
+
+        ones = jnp.ones_like(cosines[:, 0])
+        return lax.fori_loop(0, -(-s.size.max() // block), widen, (ones, -ones))
+
+    def add_one(s: _Growth) -> _Growth:
+        cosines = matmul(filters[s.candidate], columns)
+        low, high = extremes(s, cosines)
+        flip = (not signed) & (-low > high) & (s.size > 0)
+        fits = (s.size == 0) | (2 - 2 * jnp.maximum(jnp.where(flip, -high, low), -1) <= delta**2)
+        joined = jnp.where(flip, -1, 1) * (s.candidate + 1)
+        members = s.members.at[s.group, jnp.where(fits, s.size, width)].set(joined, mode="drop")
+        full = fits & (s.size == width)
+        truncated = s.truncated.at[s.group].set(full, mode="drop")
+
+        link = jnp.where((s.size == 0)[:, None], jnp.where(cell_at < k, -1.0, -jnp.inf)[None], s.link)
+        taken = (link == -jnp.inf) | (cell_at[None] == s.candidate[:, None])
+        link = jnp.where(taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines)))
+        nearest, cosine = portable.tournament(link, lambda values, _: values)
+        goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
+
+        group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on) - 1)
+        candidate = jnp.where(goes_on, nearest, seeds[jnp.minimum(group, count - 1)])
+        started = jnp.minimum(s.started + jnp.sum(~goes_on), count)
+        return _Growth(members, truncated, started, group, jnp.where(goes_on, s.size + 1, 0), candidate, link)
+
+    start = _Growth(
+        jnp.zeros((count, width), jnp.int32),
+        jnp.zeros(count, bool),
+        jnp.int32(slots),
+        jnp.arange(slots, dtype=jnp.int32),
+        jnp.zeros(slots, jnp.int32),
+        seeds[:slots],
+        jnp.zeros((slots, padded), jnp.float32),
+    )
+    start = varying_like(start, filters, seeds, tau, delta)
+    end = lax.while_loop(lambda s: (s.group < count).any(), add_one, start)
+    return Groups(jnp.abs(end.members) - 1, end.truncated, k)
+
+
+def trim(groups: Groups) -> Groups:
+    """Drop the columns that no group uses. The shape depends on the values, so not under `jit`."""
+    return dataclasses.replace(groups, members=groups.members[:, : max(int(groups.sizes.max()), 1)])
+
+
+@functools.partial(jax.jit, static_argnames=("count", "method"))
+def select(
+    key: Array,
+    groups: Groups,
+    count: int,
+    *,
+    method: Selection = "distinct",
+    min_size: int = 2,
+    overlap: float = 0.5,
+) -> Groups:
+    """Choose `count` groups that have `min_size` members or more.
+
+    "distinct" goes from the largest down, and skips a group that shares more than `overlap`
+    of its members with one already kept. "random" is the paper's: a random subset of the
+    `4 * count` largest. If too few qualify, single filters fill up, unused ones first.
+    """
+    require(method in ("distinct", "random"), f"method is {method!r}; choose 'distinct' or 'random'")
+    (seeds, width), k = groups.members.shape, groups.cells
+    require(1 <= count <= k, f"{count} groups of {k} filters cannot work; choose 1 to {k}")
+    sizes, keys = groups.sizes, jax.random.split(key, 3)
+    order = jax.random.permutation(keys[0], seeds)
+    order = order[jnp.argsort(-sizes[order], stable=True)]
+    if method == "random":
+        order = jax.random.permutation(keys[1], order[: 4 * count])
+    members = jnp.where(groups.members < 0, k, groups.members)
+    block = min(width, 32)
+
+    def consider(state: tuple[Array, Array, Array], group: Array) -> tuple[tuple[Array, Array, Array], None]:
+        chosen, kept, within = state  # within[cell, j]: whether kept group j holds the cell
+
+        def count_shared(i: Array, shared: Array) -> Array:
+            cells = members.at[group, i * block + jnp.arange(block)].get(mode="fill", fill_value=k)
+            return shared + within.at[cells].get(mode="fill", fill_value=False).sum(axis=0)
+
+        keep = (sizes[group] >= min_size) & (kept < count)
+        if method == "distinct":
+            blocks = jnp.where(keep, -(-sizes[group] // block), 0)
+            shared = lax.fori_loop(0, blocks, count_shared, jnp.zeros_like(chosen))
+            keep &= shared.max().astype(jnp.float32) <= overlap * sizes[group].astype(jnp.float32)
+        slot = jnp.where(keep, kept, count)
+        within = within.at[members[group], slot].set(True, mode="drop")
+        return (chosen.at[slot].set(group, mode="drop"), kept + keep.astype(jnp.int32), within), None
+
+    start = (jnp.zeros(count, jnp.int32), jnp.int32(0), jnp.zeros((k, count), bool))
+    (chosen, kept, within), _ = lax.scan(consider, varying_like(start, order, members), order)
+    spare = jax.random.permutation(keys[2], k)
+    spare = spare[jnp.argsort(within.any(axis=1)[spare], stable=True)]
+    slots = jnp.arange(count)
+    singles = jnp.full((count, width), -1).at[:, 0].set(spare[jnp.maximum(slots - kept, 0)])
+    real = slots < kept
+    return Groups(jnp.where(real[:, None], groups.members[chosen], singles), real & groups.truncated[chosen], k)
+
+
+def pool_rows(members: Array, responses: Array) -> Array:
+    """`pool` with cells on the first axis, where each lookup is a whole row: [k, n] -> [groups, n]."""
+    count, width = members.shape
+    block = even_tile(width, 8)
+    members = jnp.pad(members, ((0, 0), (0, -width % block)), constant_values=-1)
+    blocks = members.T.reshape(-1, block, count)
+
+    def widen(best: Array, block: Array) -> tuple[Array, None]:
+        def take() -> Array:
+            cells = jnp.where(block < 0, members[None, :, 0], block)
+            return functools.reduce(jnp.maximum, [responses.at[c].get(mode="promise_in_bounds") for c in cells], best)
+
+        return lax.cond((block[0] >= 0).any(), take, lambda: best), None
+
+    return lax.scan(widen, responses[members[:, 0]], blocks)[0]
+
+
+@jax.jit
+def pool(groups: Groups, responses: Array) -> Array:
+    """Each group's largest response: [..., k] -> [..., groups]."""
+    *batch, k = responses.shape
+    require(k == groups.cells, f"there are {k} responses to pool, but {groups.cells} filters were grouped")
+    return pool_rows(groups.members, responses.reshape(-1, k).T).T.reshape(*batch, len(groups.members))

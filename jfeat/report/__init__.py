@@ -1,0 +1,1 @@
+"""Measuring and showing what a network has learned. Labels are used here and nowhere else."""

@@ -1,0 +1,151 @@
+"""Finding the cells that detect a class: chosen on one half of a probe set, scored on the other."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jfeat import metrics, storage
+from jfeat.arrays import even_tile, matmul
+from jfeat.errors import require
+from jfeat.network import Layer, Network, activate, check_images, locate, whitened
+from jfeat.report.probe_set import ProbeSet
+from jfeat.training import hosts
+from jfeat.training import mesh as meshes
+from jfeat.training.encoding import in_batches
+from jfeat.training.mesh import BY_BOTH, WHOLE
+from jfeat.training.monitor import Monitor
+
+SHOWN = 5  # cells of each layer whose curves are kept
+POOLED = 3  # members that a complex cell needs to be chosen, if any has that many
+RESAMPLES = 200
+
+
+def members_of(network: Network, name: str) -> np.ndarray:
+    """[cells, width]: the filters behind each cell of a layer, then -1."""
+    index, pool = locate(network, name)
+    layer = network.layers[index]
+    return np.asarray(layer.groups.members) if pool else np.arange(len(layer.filters), dtype=np.int32)[:, None]
+
+
+def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> Array:
+    """The images as the layer's filters see them, on every device."""
+    batches = in_batches(mesh, whitened, network, images, locate(network, name)[0])
+    return meshes.replicate(mesh, np.concatenate(list(batches)))
+
+
+@jax.jit
+def respond(layer: Layer, seen: Array, members: Array) -> Array:
+    """[n, cells]: each cell's largest response over its members and all positions."""
+
+    def of_column(column: Array | int) -> Array:
+        cells = jnp.where(members[:, column] < 0, members[:, 0], members[:, column])
+        a = activate(layer, matmul(layer.filters[cells], seen.reshape(-1, seen.shape[2]).T))
+        return a.reshape(len(cells), *seen.shape[:2]).max(axis=2)
+
+    widest = (members >= 0).sum(axis=1).max()
+    return lax.fori_loop(1, widest, lambda j, best: jnp.maximum(best, of_column(j)), of_column(0)).T
+
+
+@functools.cache
+def _scorer(mesh: Mesh) -> Any:
+    def score(layer: Layer, seen: Array, labels: Array, members: Array) -> Array:
+        return metrics.average_precision(respond(layer, seen, members), labels)
+
+    return meshes.spread(mesh, score, (WHOLE, WHOLE, WHOLE, BY_BOTH), BY_BOTH)
+
+
+def _score_all(layer: Layer, seen: Array, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any) -> np.ndarray:
+    """Every cell's average precision, a tile of cells at a time."""
+    order = np.argsort((members >= 0).sum(axis=1), kind="stable")  # like sizes waste the least
+    size = even_tile(len(members), mesh.size * int(np.clip(2**25 // (seen.size // seen.shape[2]), 8, 256)))
+    layer, labels = meshes.replicate(mesh, (layer, labels))
+    scores = np.zeros(len(members), np.float32)
+    for start in range(0, len(members), size):
+        cells = order[start : start + size]
+        found = _scorer(mesh)(layer, seen, labels, meshes.scatter(mesh, members[np.resize(cells, size)]))
+        scores[cells] = meshes.to_host(mesh, found)[: len(cells)]
+        tick(len(cells))
+    return scores
+
+
+def describe(responses: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
+    """For each column: average precision, a 95% bootstrap interval, and precision at even recalls."""
+    rng, labels = np.random.default_rng(0), np.asarray(labels, bool)
+    classes = [np.flatnonzero(labels), np.flatnonzero(~labels)]
+    drawn = np.concatenate([rng.choice(rows, (len(rows), RESAMPLES)) for rows in classes])
+    curves = jax.device_get(metrics.precision_recall(responses, labels))
+    described = []
+    for i, score in enumerate(np.asarray(metrics.average_precision(responses, labels))):
+        resampled = metrics.average_precision(responses[:, i][drawn], labels[drawn[:, 0]])
+        at = np.searchsorted(curves.recall[:, i], np.linspace(0.01, 1, 100) - 1e-6)
+        described.append(
+            {
+                "average_precision": float(score),
+                "interval": np.quantile(np.asarray(resampled), [0.025, 0.975]).tolist(),
+                "precision": curves.precision[at, i].astype(float).round(4).tolist(),
+            }
+        )
+    return described
+
+
+def probe(network: Network, patches: ProbeSet, *, layer: str | None = None, mesh: meshes.MeshLike = None, progress: bool = False) -> dict[str, Any]:
+    """The best cells of `layer`; by default, of the top simple and complex cells."""
+    check_images(network, patches.images)
+    names = network.names[-2:] if layer is None else [layer]
+    mesh, monitor = meshes.make_mesh(mesh), Monitor(progress)
+    top = network.layers[locate(network, names[0])[0]]
+    halves, seen = [patches.half(0), patches.half(1)], []
+    with monitor.stage("encoding", 2) as tick:
+        for images, _ in halves:
+            seen.append(seen_by(network, names[0], images, mesh))
+            tick()
+    (_, choosing), (_, reporting) = halves
+    result: dict[str, Any] = {"patches": len(patches.labels), "chance": float(reporting.mean()), "layers": {}}
+    for name in names:
+        members = members_of(network, name)
+        sizes = (members >= 0).sum(axis=1)
+        with monitor.stage(f"scoring {name}", len(members)) as tick:
+            scores = _score_all(top, seen[0], choosing, members, mesh, tick)
+        cells = np.lexsort((-scores, sizes < POOLED))[:SHOWN]
+        found = describe(np.asarray(respond(top, seen[1], members[cells])), reporting)
+        for cell, entry in zip(cells.tolist(), found, strict=True):
+            own = members[cell, : sizes[cell]]
+            entry |= {"cell": cell, "members": own.tolist(), "on_choosing_half": float(scores[cell])}
+        if sizes[cells[0]] > 1:
+            alone = np.asarray(respond(top, seen[1], members[cells[0], : sizes[cells[0]], None]))
+            found[0]["best_member"] = float(metrics.average_precision(alone, reporting).max())
+        result["layers"][name] = {"cells": len(members), "best": found}
+    return result
+
+
+def path_of(run: storage.PathLike, name: str) -> Any:
+    require(re.fullmatch(r"\w[\w .+-]*", name), f"the name is {name!r}; use letters, digits, and - _ . or spaces")
+    return storage.locate(run) / "probes" / f"{name}.json"
+
+
+def save(run: storage.PathLike, name: str, result: dict[str, Any]) -> None:
+    hosts.on_first(lambda: storage.write_json(path_of(run, name), result))
+
+
+def rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """The lines of a table like the paper's Table 1: what was measured, and its entry."""
+    lines = [(name, entries[0]) for name, entries in result.get("controls", {}).items()]
+    for name, layer in result["layers"].items():
+        best = layer["best"][0]
+        members = f", {len(best['members'])} members" if name.startswith("complex") else ""
+        lines.append((f"Best of {layer['cells']:,} in {name} (cell {best['cell']}{members})", best))
+    return lines
+
+
+def summary(result: dict[str, Any]) -> str:
+    lines = [f"Average precision on the reporting half, where chance is {result['chance']:.3f}:"]
+    for name, entry in rows(result):
+        low, high = entry["interval"]
+        lines.append(f"  {entry['average_precision']:.3f}  ({low:.3f} to {high:.3f})  {name}")
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""Labelled patches in two halves: one to choose cells on, one to report on."""
+
+import functools
+import os
+import re
+import zipfile
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jfeat import patches
+from jfeat.arrays import even_tile
+from jfeat.data.images import Geometry
+from jfeat.data.sources import list_images
+from jfeat.errors import InputError, require
+from jfeat.network import Network
+from jfeat.training.encoding import decode_all
+from jfeat.training.monitor import Monitor
+
+FILL = 0.64  # of a positive image's short side that frames the object
+COPIES, MOST_ZOOM, MOST_SHIFT = 2, 1.25, 0.13
+NEGATIVE_CROPS = 14
+
+_crop = jax.jit(patches.crop, static_argnames="size")
+
+
+class ProbeSet(NamedTuple):
+    images: np.ndarray  # [n, side, side] or [n, side, side, channels]
+    labels: np.ndarray  # [n] bool
+    split: np.ndarray  # [n]: 0 to choose on, 1 to report on
+
+    def half(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.images[self.split == number], self.labels[self.split == number]
+
+
+def checked(images: Any, labels: Any, split: Any) -> ProbeSet:
+    images, labels, split = map(np.asarray, (images, labels, split))
+    for name, values in (("labels", labels), ("split", split)):
+        require(
+            values.shape == images.shape[:1] and np.isin(values, (0, 1)).all(),
+            f"{name} must hold a 0 or a 1 for each image",
+        )
+    for half in (0, 1):
+        for label, kind in enumerate(("negatives", "positives")):
+            require((labels[split == half] == label).any(), f"half {half} has no {kind}; give more {kind}")
+    return ProbeSet(images, labels.astype(bool), split)
+
+
+def load(path: str | os.PathLike[str]) -> ProbeSet:
+    """An `.npz` file with the arrays `images`, `labels` and `split`."""
+    try:
+        with np.lib.npyio.NpzFile(path) as file:
+            arrays = [file[name] for name in ProbeSet._fields]
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {path} ({error}); give an .npz with images, labels and split") from None
+    return checked(*arrays)
+
+
+class Pictures:
+    """A source's thumbnails, each in one half, from which patches are cut."""
+
+    def __init__(self, source: Any, network: Network, monitor: Monitor) -> None:
+        manifest, self.size = list_images(source), network.crop
+        geometry = Geometry(4 * self.size, 6 * self.size, self.size, network.channels)
+        self.store, self.numbers = decode_all(manifest, geometry, monitor)
+        self.shapes = self.store.shapes[self.numbers].astype(np.float32)
+        # Pictures of one subject tend to share a folder or a video: given enough, split by those.
+        names = [re.sub(r"@[\d.]+s$", "/", manifest.names[i]) for i in self.numbers]
+        folders, subjects = np.unique([os.path.dirname(name) for name in names], return_inverse=True)
+        subjects = subjects if len(folders) >= 10 else np.arange(len(names))
+        _, first, copy_of = np.unique(self.store.checksums[self.numbers], return_index=True, return_inverse=True)
+        self.halves = np.unique(subjects[first], return_inverse=True)[1][copy_of] % 2
+
+    def upright(self, which: np.ndarray) -> np.ndarray:
+        """Some pictures on equal canvases."""
+        tall, wide = self.shapes.max(axis=0).astype(int)
+        canvas = np.zeros((len(which), tall, wide, self.store.pixels.shape[3]), np.uint8)
+        for slot, number in zip(canvas, self.numbers[which], strict=True):
+            picture = self.store.upright(number)
+            slot[: picture.shape[0], : picture.shape[1]] = picture
+        return canvas
+
+    def framed(self, fill: float, zoom: Any = 1.0, shift: Any = (0.0, 0.0)) -> np.ndarray:
+        """A box about each centre. The object looks `zoom` times as large, and moves by `shift` sides."""
+        side = (self.shapes.min(axis=1) * fill / zoom)[:, None]
+        return np.hstack([(self.shapes - side) / 2 - np.asarray(shift) * side, side])
+
+    def anywhere(self, key: jax.Array) -> np.ndarray:
+        boxes = jax.vmap(functools.partial(patches.random_box, size=self.size))
+        return np.asarray(boxes(jax.random.split(key, len(self.shapes)), self.shapes))
+
+    def cut(self, boxes: list[np.ndarray], which: np.ndarray | None = None, change: Any = None) -> np.ndarray:
+        """uint8 [boxes, pictures, side, side, channels]; beyond a picture's edge, the edge repeats."""
+        which = np.arange(len(self.shapes)) if which is None else which
+        size, parts = even_tile(len(which), 64), []
+        for start in range(0, len(which), size):
+            some = np.resize(which[start : start + size], size)
+            canvas, shapes = self.upright(some), self.shapes[some]
+            canvas = canvas if change is None else change(canvas, shapes)
+            crops = [_crop(canvas, box[some].astype(np.float32), size=self.size, shapes=shapes) for box in boxes]
+            parts.append(np.rint(np.stack(crops)).astype(np.uint8))
+        return np.concatenate(parts, axis=1)[:, : len(which)]
+
+
+def build(positives: Pictures, negatives: Pictures, fill: float = FILL) -> ProbeSet:
+    """Each positive framed and in scaled and shifted copies, and random crops of the negatives."""
+    require(0 < fill <= 1, f"fill is {fill}; choose above 0 and up to 1")
+    rng, boxes = np.random.default_rng(0), [positives.framed(fill)]
+    for _ in range(COPIES):
+        draws = rng.uniform(-1, 1, (len(positives.shapes), 3))
+        boxes.append(positives.framed(fill, MOST_ZOOM ** draws[:, 0], MOST_SHIFT * draws[:, 1:]))
+    clutter = [negatives.anywhere(key) for key in jax.random.split(jax.random.key(0), NEGATIVE_CROPS)]
+    images = [np.concatenate(positives.cut(boxes)), np.concatenate(negatives.cut(clutter))]
+    labels = np.repeat([1, 0], [len(part) for part in images])
+    split = np.concatenate([np.tile(positives.halves, len(boxes)), np.tile(negatives.halves, len(clutter))])
+    return checked(np.concatenate(images), labels, split)

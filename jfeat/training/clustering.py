@@ -1,0 +1,253 @@
+"""Whole K-means fits: the host loop around the compiled passes."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import numpy as np
+from jax import Array
+
+from jfeat import kernels, kmeans
+from jfeat.arrays import ceil_div
+from jfeat.errors import require
+from jfeat.kmeans import Info, Objective, Statistics, learning, matching
+from jfeat.training import mesh as meshes
+from jfeat.training.mesh import DATA, MeshLike
+from jfeat.training.monitor import Monitor, Tick
+from jfeat.training.passes import EXACT, Passes, Search, passes_for
+from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of, sweep
+from jfeat.training.screening import Screen
+
+Init = Literal["kmeans++", "rows", "gaussian"]
+
+
+class Fit(NamedTuple):
+    centroids: Array  # [k, d] float32; float64 on the host if float32 could not hold them
+    objective: np.ndarray  # [iterations]: the mean left unexplained, before each update
+    precision: tuple[str, ...]  # of each iteration's search
+
+
+class Iteration(NamedTuple):
+    centroids: Array  # after the update
+    info: Info  # on the host
+    search: Search
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """How to iterate; `fit_kmeans` describes the fields."""
+
+    objective: Objective
+    precision: kernels.Precision | None = None
+    kernel: kernels.Kernel | None = None
+    damping: float = 0.0
+    orient: bool = False
+    batch_size: int | None = None
+
+
+def host_rng(key: Array, *stream: int) -> np.random.Generator:
+    return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *stream])
+
+
+def _draw_key(rng: np.random.Generator) -> np.ndarray:
+    """A raw key made on the host, which every process can pass to a compiled function."""
+    return rng.integers(2**32, size=jax.random.key_data(jax.random.key(0)).shape, dtype=np.uint32)
+
+
+def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> Any:
+    """Starting centroids. Starts from rows look at a sample, so they cost little of a pass."""
+    require(init in get_args(Init), f"init is {init!r}; give an array or one of {get_args(Init)}")
+    if init == "gaussian":
+        return kmeans.init(key, k, rows.d)
+    rng = host_rng(key, 0)
+    count = k + k // 8 + 1024 if init == "rows" else max(min(8 * k, 2**28 // rows.d), 2 * k, 2**14)
+    x, weights = rows.sample(rng, count)
+    if not np.isfinite(x).all():
+        raise rows.complain()
+    if objective != "euclidean":
+        weights = weights * x.any(axis=1)
+        require(weights.any(), f"the rows are all zero, and {objective} K-means needs directions")
+    if len(x) < k:
+        x, weights = np.resize(x, (k, rows.d)), np.resize(weights, k)
+    if init == "rows":
+        order = np.argsort(rng.exponential(size=len(x)) / np.maximum(weights, 1e-300, dtype=np.float64))
+        return x[np.resize(order[: np.count_nonzero(weights)], k)]
+    # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
+    rounds = int(np.clip(max(rows.n * k // (500 * len(x)), 2**27 // x.size), 8, k + 8))
+    return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)
+
+
+def _full_pass(passes: Passes, rows: Rows, dictionary: Any, k: int, tick: Tick) -> Statistics:
+    total = sweep(
+        rows,
+        passes.start,
+        lambda total, x, weights: passes.add(total, dictionary, x, weights),
+        passes.merge,
+        learning.span_rows(k, rows.d),
+        tick,
+        threads=k * rows.d <= 2**26,  # each thread has sums of its own
+    )
+    return passes.close(total, dictionary)
+
+
+_move = jax.jit(learning.move, static_argnames="objective")
+_reseed = jax.jit(learning.reseed, static_argnames="objective")
+
+
+def _mini_batches(
+    passes: Passes, rows: Indexed, centroids: Array, search: Search, how: Learner, rng: np.random.Generator, tick: Tick
+) -> tuple[Array, Statistics]:
+    """Move the centroids after each random batch, to the mean of their rows in this pass."""
+    assert how.batch_size
+    shards, total = rows.mesh.shape[DATA], None
+    steps = ceil_div(rows.n, how.batch_size)
+    size = ceil_div(ceil_div(rows.n, steps), shards)
+    behind: Any = np.full(len(centroids), how.damping, np.float32)
+    for at in np.array_split(rng.permutation(rows.n), steps):
+        at.sort()
+        padding = size * shards - len(at)
+        x = np.pad(rows.take(at), ((0, padding), (0, 0))).reshape(shards, size, -1)
+        weights = np.pad(rows.weigh(at), (0, padding)).reshape(shards, size)
+        batch = meshes.shard_rows(rows.mesh, list(zip(x, weights, strict=True)).__getitem__)
+        dictionary = passes.prepare(centroids, search)
+        found = passes.close(passes.add(passes.start(), dictionary, *batch), dictionary)
+        centroids, behind = _move(centroids, found, objective=how.objective, damping=behind)
+        total = found if total is None else passes.merge(total, found)
+        tick()
+    assert total is not None
+    return centroids, total
+
+
+def iterate(
+    key: Array, rows: Rows, centroids: Any, how: Learner, iterations: range, tick: Tick
+) -> Iterator[Iteration]:
+    """Run the numbered iterations. Each depends only on the key, its number and the centroids."""
+    k, objective = len(centroids), how.objective
+    passes = passes_for(rows.mesh, objective, k, rows.d)
+    screen = Screen(passes, rows, k, host_rng(key, 1), how.precision, how.kernel)
+    centroids = meshes.replicate(rows.mesh, centroids)
+    for number in iterations:
+        rng = host_rng(key, 2, number)
+        search, dictionary = screen.choose(centroids)
+        if how.batch_size is None:
+            total = _full_pass(passes, rows, dictionary, k, tick)
+            del dictionary
+            centroids, info = kmeans.update(
+                _draw_key(rng), centroids, total, objective=objective, damping=how.damping, orient=how.orient
+            )
+        else:
+            assert isinstance(rows, Indexed)
+            centroids, total = _mini_batches(passes, rows, centroids, search, how, rng, tick)
+            centroids, info = _reseed(_draw_key(rng), centroids, total, objective=objective)
+        del total
+        info = jax.device_get(info)
+        if not np.isfinite(info.objective):
+            raise rows.complain()
+        yield Iteration(centroids, info, search)
+
+
+def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
+    """Check the rows' scale, and move a far Euclidean origin before rows become float32."""
+    x, _ = rows.sample(host_rng(key, 3), 256)
+    peak = np.abs(x).max()
+    if not peak <= LARGEST:
+        raise rows.complain()
+    require(
+        objective == "spherical" or not 0 < peak < 1 / LARGEST,
+        f"the largest value is about {peak:.0e}, too small to square in float32; scale the rows up",
+    )
+    if objective == "euclidean" and isinstance(rows, HostRows) and rows.outgrows_float32:
+        middle = np.median(x.astype(np.float64), axis=0)
+        if np.abs(middle).max() > 2**8 * np.median(np.abs(x - middle).max(axis=1)):
+            rows.shift = middle
+
+
+def fit_rows(
+    key: Array, rows: Indexed, k: int, how: Learner, iterations: int, init: Any, tolerance: float, monitor: Monitor
+) -> Fit:
+    """`fit_kmeans`, once its arguments are gathered."""
+    matching.check_objective(how.objective)
+    require(1 <= k <= rows.n, f"k is {k} but there are {rows.n} rows; choose k from 1 to {rows.n}")
+    require(iterations >= 1, f"iterations is {iterations}; choose 1 or more")
+    require(tolerance >= 0 and how.damping >= 0, "tolerance and damping cannot be negative")
+    require(how.batch_size is None or how.batch_size > 0, "batch_size must be positive, or None")
+    _frame(key, rows, how.objective)
+    if isinstance(init, str):
+        centroids = seed(key, rows, k, how.objective, init)  # type: ignore[arg-type]
+    else:
+        centroids = init if isinstance(init, Array) else np.asarray(init)
+        require(centroids.shape == (k, rows.d), f"init has shape {centroids.shape}; give [{k}, {rows.d}]")
+        require(abs(centroids).max() <= LARGEST, "init holds NaN or huge values; remove those")
+        centroids = (centroids if rows.shift is None else np.asarray(centroids) - rows.shift).astype(np.float32)
+
+    history: list[float] = []
+    precisions = []
+    pieces = ceil_div(rows.n, how.batch_size) if how.batch_size else rows.batches
+    with monitor.stage("K-means", iterations * pieces) as tick:
+        for last in iterate(key, rows, centroids, how, range(iterations), tick):
+            history.append(float(last.info.objective))
+            precisions.append(last.search.precision)
+            stalled = len(history) > 1 and history[-2] - history[-1] <= tolerance * history[-2]
+            if tolerance and stalled and not last.info.reseeded:
+                break
+    used = np.count_nonzero(last.info.counts)
+    if used < k and not last.info.reseeded:
+        warnings.warn(f"only {used} distinct clusters exist, and k is {k}", stacklevel=3)
+    centroids = last.centroids if rows.shift is None else np.asarray(last.centroids) + rows.shift
+    return Fit(centroids, np.array(history), tuple(precisions))
+
+
+def fit_kmeans(
+    key: Array,
+    x: Any,
+    k: int,
+    *,
+    objective: Objective,
+    iterations: int = 10,
+    init: Init | Any = "kmeans++",
+    weights: Any = None,
+    tolerance: float = 0.0,
+    batch_size: int | None = None,
+    damping: float = 0.0,
+    precision: kernels.Precision | None = None,
+    kernel: kernels.Kernel | None = None,
+    mesh: MeshLike = None,
+    progress: bool = False,
+) -> Fit:
+    """Fit `k` centroids to rows. Labels come from `kmeans.assign`.
+
+    Args:
+        key: The same key gives the same result.
+        x: [n, d] floats or integers: a NumPy array or memmap, a JAX array (sharded or not), the
+            path of an `.npy` file, or a list of arrays or paths.
+        k: How many centroids.
+        objective: "gain-shape", "spherical" or "euclidean".
+        iterations: Passes over all rows.
+        init: "kmeans++", "rows", "gaussian", or centroids [k, d].
+        weights: [n], not negative. A row of weight 2 counts as two rows.
+        tolerance: Stop once a pass lowers the objective by less than this share of it.
+        batch_size: Update after each random batch of this many rows, not once a pass.
+        damping: The weight of the old centroid in each update, in rows of the largest weight.
+        precision: Of the search. By default, the cheapest that an audit finds good enough.
+        kernel: "portable", "hopper" or "tpu". By default, the fastest known to work here.
+        mesh: See `make_mesh`.
+        progress: Whether to show a progress bar.
+    """
+    rows = rows_of(x, weights, meshes.make_mesh(mesh))
+    how = Learner(objective, precision, kernel, damping, batch_size=batch_size)
+    return fit_rows(key, rows, k, how, iterations, init, tolerance, Monitor(progress))
+
+
+def label_rows(rows: HostRows, centroids: Any, objective: Objective, tick: Tick) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """`kmeans.assign`'s labels and scores on a mesh, a batch at a time."""
+    passes = passes_for(rows.mesh, objective, *centroids.shape)
+    centroids = centroids if rows.shift is None else (centroids - rows.shift).astype(np.float32)
+    dictionary = passes.prepare(meshes.replicate(rows.mesh, centroids), EXACT)
+    size = rows.size * rows.mesh.shape[DATA]
+    for index in range(rows.batches):
+        labels, fit = passes.best(dictionary, rows.batch(index)[0])
+        labels, scores = meshes.to_host(rows.mesh, (labels, fit.score))
+        yield labels[: rows.n - index * size], scores[: rows.n - index * size]
+        tick()

@@ -1,0 +1,127 @@
+"""A layer's input rows, computed from crops by the layers below it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jfeat import network, whitening
+from jfeat.arrays import ceil_div, even_tile, map_tiles
+from jfeat.devices import on_cpu, tile_values
+from jfeat.network import Field, Network
+from jfeat.training import mesh as meshes
+from jfeat.training.crops import Crops, Draws, cut
+from jfeat.training.mesh import BY_DATA, DATA, WHOLE
+from jfeat.training.monitor import Tick
+from jfeat.training.rows import Batch, Rows, Sample, sweep
+
+
+def input_shape(below: Network, field: Field) -> tuple[int, int]:
+    """The patch positions in one crop, and the values in a patch."""
+    image = jax.ShapeDtypeStruct((1, below.crop, below.crop, below.channels), jnp.uint8)
+    found = jax.eval_shape(lambda net, x: network.inputs(field, network.forward(net, x)), below, image)
+    return found.shape[1], found.shape[2]
+
+
+def rows_from(key: Array, draws: Draws, below: Network, field: Field, whitener: whitening.Whitener | None) -> Batch:
+    """One shard's batch. Whitened rows are bfloat16, whether they are then cached or not."""
+    with jax.named_scope("crop"):
+        crops = cut(key, draws, below.crop)
+    with jax.named_scope("encode"):
+        maps = network.forward(below, crops)
+
+    def in_tile(maps: Array) -> tuple[Array, Array]:
+        x = network.inputs(field, maps)
+        varied = jnp.any(x != 0, axis=2)
+        return (x if whitener is None else whitening.apply(whitener, x).astype(jnp.bfloat16)), varied
+
+    with jax.named_scope("whiten"):
+        x, varied = map_tiles(in_tile, maps, 512 if on_cpu() else 2**16)
+    # Flat crops and patches are common (bars, skies), all alike, and would capture filters.
+    flat = crops.reshape(len(crops), -1)
+    live = (draws.shapes[:, 0] > 0) & (flat.max(axis=1) > flat.min(axis=1))
+    return x.reshape(-1, x.shape[2]), (varied & live[:, None]).reshape(-1).astype(jnp.float32)
+
+
+@functools.cache
+def compiled(mesh: Mesh) -> Callable[..., Batch]:
+    return meshes.spread(mesh, rows_from, (WHOLE, BY_DATA, WHOLE, WHOLE, WHOLE), BY_DATA)
+
+
+def batch_crops(length: int, width: int) -> int:
+    """How many crops a shard takes at once, if each gives `width` values and there are `length`."""
+    values = 2**21 if on_cpu() else tile_values() // 4
+    return even_tile(length, max(min(values // width, values // 2048), 16), 16)
+
+
+class Features(Rows):
+    """The rows of the first `total` crops: normalised and, given a whitener, whitened."""
+
+    def __init__(
+        self,
+        crops: Crops,
+        below: Network,
+        field: Field,
+        total: int,
+        whitener: whitening.Whitener | None = None,
+        cache_bytes: int = 0,
+    ) -> None:
+        self.crops, self.total, mesh = crops, total, crops.mesh
+        self.positions, d = input_shape(below, field)
+        self._given = meshes.replicate(mesh, (below, field, whitener))
+        self._step = batch_crops(crops.length(total), self.positions * d)
+        d = d if whitener is None else whitener.matrix.shape[1]
+        batches = ceil_div(crops.length(total), self._step)
+        super().__init__(mesh, total * self.positions, d, self._step * self.positions, batches, cache_bytes)
+
+    def _make(self, index: int) -> Batch:
+        draws = self.crops.draws(index * self._step, self._step, self.total)
+        return compiled(self.mesh)(self.crops.key, draws, *self._given)
+
+    def sample(self, rng: np.random.Generator, count: int) -> Sample:
+        """One patch of each of the first crops, which are random already; more if crops are few."""
+        each = min(ceil_div(2 * count, self.total), self.positions)
+        start = rng.integers(self.positions)
+        found: list[np.ndarray] = []
+        for index in range(self.batches):
+            x, weights = meshes.to_host(self.mesh, self.batch(index))
+            x, weights = x.reshape(-1, self.positions, self.d), weights.reshape(-1, self.positions)
+            x, weights = self.crops.in_order(index * self._step, self._step, x, weights)
+            crop = np.arange(len(x))[:, None]
+            at = (start + crop + np.arange(each)) % self.positions
+            start += len(x)
+            found.append(x[crop, at][weights[crop, at] > 0])
+            if sum(map(len, found)) >= count:
+                break
+        x = np.concatenate(found)[:count].astype(np.float32)
+        return x, np.ones(len(x), np.float32)
+
+
+@functools.cache
+def _moment_steps(mesh: Mesh) -> tuple[Any, Any, Any]:
+    def of_batch(x: Array, weights: Array) -> whitening.Moments:
+        with jax.named_scope("moments"):
+            return meshes.wrap(whitening.moments(x, weights=weights))
+
+    def close(local: whitening.Moments) -> whitening.Moments:
+        return whitening.merge_over(meshes.unwrap(local), DATA)
+
+    return (
+        meshes.spread(mesh, of_batch, BY_DATA, BY_DATA),
+        jax.jit(jax.vmap(whitening.merge), donate_argnums=0),
+        meshes.spread(mesh, close, BY_DATA, WHOLE),
+    )
+
+
+def moments_of(rows: Rows, tick: Tick) -> whitening.Moments:
+    of_batch, merge, close = _moment_steps(rows.mesh)
+
+    def add(total: Any, x: Array, weights: Array) -> whitening.Moments:
+        return of_batch(x, weights) if total is None else merge(total, of_batch(x, weights))
+
+    return close(sweep(rows, lambda: None, add, merge, 2**18, tick))

@@ -1,0 +1,139 @@
+"""Several processes as one job. With a single process, nothing here opens a port."""
+
+import contextlib
+import faulthandler
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NoReturn, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jfeat import storage
+from jfeat.errors import InputError, require
+
+T = TypeVar("T")
+
+SILENCE_SECONDS = 30  # after which a process that sends no heartbeat counts as dead
+
+
+def start_hosts() -> None:
+    """Join a job of several processes if, and only if, the environment asks for one.
+
+    JFEAT_COORDINATOR is HOST:PORT, with JFEAT_PROCESSES and JFEAT_PROCESS, or "auto" to have JAX
+    find the cluster. Call this before any other use of JAX; the scripts in launch/ rely on it.
+    """
+    coordinator = os.environ.get("JFEAT_COORDINATOR")
+    if not coordinator or jax.distributed.is_initialized():
+        return
+    options: dict[str, Any] = {}
+    if coordinator != "auto":
+        count, index = (os.environ.get(name, "") for name in ("JFEAT_PROCESSES", "JFEAT_PROCESS"))
+        require(
+            count.isdigit() and index.isdigit() and int(index) < int(count) and ":" in coordinator,
+            "set JFEAT_COORDINATOR to HOST:PORT, JFEAT_PROCESSES to a count, and JFEAT_PROCESS below it",
+        )
+        options = {
+            "coordinator_address": coordinator,
+            "num_processes": int(count),
+            "process_id": int(index),
+            "cluster_detection_method": "deactivate",
+        }
+        if (host := coordinator.rpartition(":")[0]) in ("127.0.0.1", "localhost"):
+            options["coordinator_bind_address"] = coordinator
+            _keep_collectives_on(host)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    jax.distributed.initialize(heartbeat_timeout_seconds=SILENCE_SECONDS, **options)
+    report = sys.excepthook
+
+    def report_and_leave(*error: Any) -> None:
+        report(*error)
+        leave(1)
+
+    sys.excepthook = report_and_leave
+
+
+def _keep_collectives_on(host: str) -> None:
+    """CPU collectives listen on the machine's public address, and JAX has no setting for it."""
+    from jaxlib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
+
+
+def leave(status: int) -> NoReturn:
+    """Exit. A normal exit would wait for the other processes, which may be waiting for this one."""
+    if not jax.distributed.is_initialized():
+        sys.exit(status)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def watchdog() -> Iterator[Callable[[], None]]:
+    """With several processes, exit if the yielded function is not called for JFEAT_STALL seconds."""
+    if jax.process_count() == 1:
+        yield lambda: None
+        return
+    seconds = float(os.environ.get("JFEAT_STALL", "1800"))
+    feed = functools.partial(faulthandler.dump_traceback_later, seconds, exit=True, file=2)
+    feed()
+    try:
+        yield feed
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def _as_words(data: bytes, size: int) -> np.ndarray:
+    return np.frombuffer(data.ljust(size + 4 - size % 4, b"\0"), np.uint32)
+
+
+def collect(value: Any) -> list[Any]:
+    """Every process's JSON value, on every process."""
+    if jax.process_count() == 1:
+        return [value]
+    data = json.dumps(value).encode()
+    sizes = multihost_utils.process_allgather(np.int32(len(data)))
+    rows = multihost_utils.process_allgather(_as_words(data, max(256, 1 << int(sizes.max()).bit_length())))
+    return [json.loads(row.tobytes()[:size]) for row, size in zip(rows, sizes, strict=True)]
+
+
+def agree(value: Any) -> bool:
+    return all(other == value for other in collect(value))
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do `work` on process 0 alone. All get its result, which is JSON or bytes, or its error."""
+    if jax.process_count() == 1:
+        return work()
+    result: Any = None
+    note: dict[str, Any] = {}
+    if is_first():
+        try:
+            result = work()
+            note = {"bytes": len(result)} if isinstance(result, bytes) else {"value": result}
+        except (InputError, OSError) as error:
+            note = {"error": str(error)}
+    note = collect(note)[0]
+    if "error" in note:
+        raise InputError(note["error"])
+    if "value" in note:
+        return note["value"]
+    words = multihost_utils.broadcast_one_to_all(_as_words(result or b"", note["bytes"]))
+    return words.tobytes()[: note["bytes"]]
+
+
+@contextlib.contextmanager
+def file_on_first(path: storage.PathLike) -> Iterator[IO[bytes]]:
+    """A file that appears once it is whole. What the other processes write is dropped."""
+    place = storage.replacing(path) if is_first() else contextlib.nullcontext(os.devnull)
+    with place as draft, open(draft, "wb") as file:
+        yield file

@@ -1,0 +1,113 @@
+"""Learning one layer, on top of any number of others."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jfeat import whitening
+from jfeat.arrays import unit
+from jfeat.config import LayerConfig
+from jfeat.errors import require
+from jfeat.network import Field, Layer, Network, make_layer
+from jfeat.training import clustering, complex_cells
+from jfeat.training import mesh as meshes
+from jfeat.training.crops import Crops
+from jfeat.training.features import Features, input_shape, moments_of
+
+CPU_CACHE_BYTES = 2 * 2**30
+MOMENT_CROPS = 32  # for each dimension to be whitened, and 65,536 at least
+
+
+class Partial(NamedTuple):
+    """A layer between two stages, on the host or replicated."""
+
+    whitener: whitening.Whitener
+    filters: Array | None = None
+    iterations: int = 0  # done so far
+
+
+State = TypeVar("State", Partial, Network)
+
+
+def field_of(config: LayerConfig) -> Field:
+    return Field(config.size, config.stride or config.size, config.norm_eps, config.power)
+
+
+def default_cache_bytes(crops: Crops) -> int:
+    """Room for whitened rows on each device. What does not fit is computed again in each pass."""
+    if meshes.is_cpu(crops.mesh):
+        return CPU_CACHE_BYTES // len(crops.mesh.local_devices)
+    return (meshes.device_bytes(crops.mesh) - crops.device_bytes) // 2
+
+
+def _fit_whitener(crops: Crops, below: Network, config: LayerConfig, name: str) -> whitening.Whitener:
+    _, d = input_shape(below, field_of(config))
+    rows = Features(crops, below, field_of(config), min(config.crops, max(MOMENT_CROPS * d, 2**16)))
+    with crops.monitor.stage(f"{name} whitening", rows.batches) as tick:
+        moments = moments_of(rows, tick)
+    require(moments.weight > 0, f"every patch under {name} is flat; train on images with some contrast")
+    if config.whiten == "none":
+        return whitening.Whitener(moments.mean, jnp.eye(d), jnp.eye(d))
+    components = min(config.components or d, d)
+    return whitening.fit(moments, eps=config.whiten_eps, components=components, kind=config.whiten)
+
+
+def fit_layer(
+    key: Array,
+    crops: Crops,
+    config: LayerConfig,
+    below: Network | None = None,
+    *,
+    cache_bytes: int | None = None,
+    resume: Partial | None = None,
+    record: Callable[[dict[str, Any], Partial | Network], object] = lambda figures, state: None,
+) -> Layer:
+    """Whiten the patches of `below`'s output, cluster them, and group the filters.
+
+    After each stage and iteration, `record` gets its figures and a state that `resume` takes;
+    after the last, it gets the network with the new layer on top.
+    """
+    below = below or Network(crop=crops.size, channels=crops.channels)
+    number, mesh, clock = len(below.layers) + 1, crops.mesh, time.perf_counter()
+    name = f"simple{number}"
+    start_key, learn_key, group_key = jax.random.split(key, 3)
+
+    def done(stage: str, state: State, **figures: Any) -> State:
+        nonlocal clock
+        jax.block_until_ready(state)
+        seconds = round(time.perf_counter() - clock, 3)
+        record({"layer": number, "stage": stage, "seconds": seconds, **figures}, state)
+        clock = time.perf_counter()
+        return state
+
+    state = resume or done("whitening", Partial(_fit_whitener(crops, below, config, name)))
+    cache_bytes = default_cache_bytes(crops) if cache_bytes is None else cache_bytes
+    rows = Features(crops, below, field_of(config), config.crops, state.whitener, cache_bytes)
+    if state.filters is None:
+        filters = clustering.seed(start_key, rows, config.cells, "gain-shape", config.init)
+        state = done("start", state._replace(filters=unit(jnp.asarray(filters))))
+    how = clustering.Learner("gain-shape", damping=config.damping, orient=config.activation == "linear")
+    left = range(state.iterations, config.iterations)
+    with crops.monitor.stage(f"{name} K-means", config.iterations * rows.batches, left.start * rows.batches) as tick:
+        for filters, info, search in clustering.iterate(learn_key, rows, state.filters, how, left, tick):
+            state = done(
+                "kmeans",
+                Partial(state.whitener, filters, state.iterations + 1),
+                iteration=state.iterations + 1,
+                objective=float(info.objective),
+                empty=int(np.sum(info.counts == 0)),
+                precision=search.precision,
+            )
+    del rows
+    filters = meshes.replicate(mesh, state.filters)
+    with crops.monitor.stage(f"complex{number} grouping", 1):
+        groups, figures = complex_cells.fit_groups(group_key, mesh, filters, config, f"complex{number}")
+    whitener, filters, groups = jax.device_get((state.whitener, filters, groups))
+    layer = make_layer(field_of(config), whitener, filters, groups, activation=config.activation)
+    done("grouping", below.stack(layer), **figures)
+    return layer

@@ -1,0 +1,128 @@
+"""The device mesh: rows are sharded over `data`, dictionaries over `model`."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jfeat.arrays import round_up
+from jfeat.errors import InputError, require
+
+DATA, MODEL = "data", "model"
+WHOLE, BY_DATA, BY_MODEL = PartitionSpec(), PartitionSpec(DATA), PartitionSpec(MODEL)
+BY_BOTH = PartitionSpec((DATA, MODEL))
+
+T = TypeVar("T")
+MeshLike = Mesh | str | tuple[int, int] | None
+
+
+def parse_shape(shape: str) -> tuple[int, int]:
+    parsed = re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", shape)
+    if not parsed:
+        raise InputError(f"the mesh is {shape!r}; write it as DATAxMODEL, such as 4x1")
+    return int(parsed[1]), int(parsed[2])
+
+
+def make_mesh(shape: MeshLike = None) -> Mesh:
+    """A mesh from "DATAxMODEL", a pair, or another mesh. By default, all devices share the rows.
+
+    Another mesh's axes are taken in order, unless they are named "data" and "model".
+    """
+    if isinstance(shape, Mesh):
+        require(shape.devices.ndim <= 2, f"the mesh has axes {shape.axis_names}; give one or two")
+        devices = shape.devices.reshape(len(shape.devices), -1)
+        devices = devices.T if shape.axis_names[0] == MODEL else devices
+    else:
+        found = jax.devices()
+        data, model = parse_shape(shape) if isinstance(shape, str) else shape or (len(found), 1)
+        require(
+            data * model == len(found) or (0 < data * model < len(found) and jax.process_count() == 1),
+            f"a {data}x{model} mesh needs {data * model} devices and there are {len(found)}; "
+            f"try {len(found)}x1",
+        )
+        devices = np.array(found[: data * model]).reshape(data, model)
+    return Mesh(devices, (DATA, MODEL), axis_types=(AxisType.Auto,) * 2)
+
+
+def local_shards(mesh: Mesh) -> list[int]:
+    """The positions on the data axis where this process has a device."""
+    return [i for i, row in enumerate(mesh.devices) if set(row) & set(mesh.local_devices)]
+
+
+def shard_rows(mesh: Mesh, read: Callable[[int], T]) -> T:
+    """Arrays whose rows on data shard s are the host arrays `read(s)`, asked for local s only."""
+    pieces = {shard: read(shard) for shard in local_shards(mesh)}
+
+    def join(*arrays: np.ndarray) -> Array:
+        held, (rows, *rest) = dict(zip(pieces, arrays, strict=True)), arrays[0].shape
+        return jax.make_array_from_callback(
+            (rows * mesh.shape[DATA], *rest),
+            NamedSharding(mesh, BY_DATA),
+            lambda index: held[(index[0].start or 0) // rows],
+        )
+
+    return jax.tree.map(join, *pieces.values())
+
+
+def replicate(mesh: Mesh, tree: T) -> T:
+    """Put values that every process holds on every device."""
+    sharding = NamedSharding(mesh, WHOLE)
+
+    def place(a: Any) -> Array:
+        if isinstance(a, Array) and (not a.is_fully_addressable or not mesh.is_multi_process):
+            return jax.device_put(a, sharding)
+        a = np.asarray(a)
+        return jax.make_array_from_callback(a.shape, sharding, lambda _: a)
+
+    return jax.tree.map(place, tree)
+
+
+def to_host(mesh: Mesh, tree: T) -> T:
+    """NumPy copies of whole arrays, on every process."""
+    if mesh.is_multi_process:
+        tree = jax.jit(_same, out_shardings=NamedSharding(mesh, WHOLE))(tree)
+    return jax.tree.map(np.asarray, tree)
+
+
+def _same(tree: T) -> T:
+    return tree
+
+
+def spread(mesh: Any, f: Callable[..., Any], inputs: Any, outputs: Any, **jit: Any) -> Any:
+    """`f` on each device's shard, compiled."""
+    return jax.jit(
+        jax.shard_map(f, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False), **jit
+    )
+
+
+def scatter(mesh: Mesh, rows: np.ndarray) -> Array:
+    """Share rows that every process holds among all devices, repeating some to make them divide."""
+    if len(rows) % mesh.size:
+        rows = np.resize(rows, (round_up(len(rows), mesh.size), *rows.shape[1:]))
+    return jax.make_array_from_callback(rows.shape, NamedSharding(mesh, BY_BOTH), rows.__getitem__)
+
+
+def wrap(tree: T) -> T:
+    """Give per-device values the leading axis along which `spread` joins them."""
+    return jax.tree.map(lambda a: a[None], tree)
+
+
+def unwrap(tree: T) -> T:
+    return jax.tree.map(lambda a: a[0], tree)
+
+
+def is_cpu(mesh: Mesh) -> bool:
+    return mesh.local_devices[0].platform == "cpu"
+
+
+def device_bytes(mesh: Mesh) -> int:
+    """The memory that one device can use. CPU devices share the host's."""
+    if not is_cpu(mesh):
+        return mesh.local_devices[0].memory_stats()["bytes_limit"]
+    import psutil
+
+    return psutil.virtual_memory().total // len(mesh.local_devices)

@@ -1,0 +1,1 @@
+def require_room(*a): pass

@@ -1,0 +1,255 @@
+"""Rows that a learner passes over again and again, in equal batches sharded over the mesh."""
+
+import abc
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from joblib import cpu_count
+
+from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_up
+from jfeat.data.npy import NpyFile
+from jfeat.errors import InputError, require
+from jfeat.kmeans.matching import own_rows, tile_rows
+from jfeat.training import mesh as meshes
+from jfeat.training.mesh import BY_DATA, DATA, WHOLE
+from jfeat.training.monitor import Tick
+
+T = TypeVar("T")
+Batch = tuple[Array, Array]  # rows [size, d] and their weights [size]; padding weighs 0
+Sample = tuple[np.ndarray, np.ndarray]  # float32 rows and their positive weights, on the host
+
+LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
+_SENT_AS_IS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)))
+
+
+class Rows(abc.ABC):
+    """`n` rows of `d` values, as `batches` batches with `size` rows on each data shard."""
+
+    def __init__(self, mesh: Mesh, n: int, d: int, size: int, batches: int, cache_bytes: int) -> None:
+        self.mesh, self.n, self.d, self.size, self.batches = mesh, n, d, size, batches
+        self._cache_bytes = cache_bytes
+        self._cache: dict[int, Batch] = {}
+
+    @abc.abstractmethod
+    def _make(self, index: int) -> Batch: ...
+
+    @abc.abstractmethod
+    def sample(self, rng: np.random.Generator, count: int) -> Sample:
+        """Up to `count` rows at random, the same on any mesh."""
+
+    def batch(self, index: int) -> Batch:
+        """The first batches stay on the devices, up to `cache_bytes` on each."""
+        batch = self._cache.get(index) or self._make(index)
+        if (index + 1) * batch[0].nbytes // self.mesh.shape[DATA] <= self._cache_bytes:
+            self._cache[index] = batch
+        return batch
+
+    def complain(self) -> InputError:
+        """Say why a pass gave a result that is not finite."""
+        return InputError("the rows hold NaN or values too large for float32")
+
+
+class Indexed(Rows):
+    """Rows that can be read by number."""
+
+    weights: np.ndarray | None
+    shift: np.ndarray | None = None  # float64, taken off every row as it is read
+
+    @abc.abstractmethod
+    def take(self, at: np.ndarray) -> np.ndarray:
+        """The float32 rows with these increasing numbers."""
+
+    def weigh(self, at: np.ndarray) -> np.ndarray:
+        return np.ones(len(at), np.float32) if self.weights is None else self.weights[at]
+
+    def sample(self, rng: np.random.Generator, count: int) -> Sample:
+        live = None if self.weights is None else np.flatnonzero(self.weights)
+        total = self.n if live is None else len(live)
+        at = np.sort(rng.choice(total, min(count, total), replace=False))
+        at = at if live is None else live[at]
+        return self.take(at), self.weigh(at)
+
+    def name(self, row: int) -> str:
+        return f"row {row}"
+
+    def complain(self) -> InputError:
+        for start in range(0, self.n, step := max(2**22 // self.d, 1)):
+            rows = self.take(np.arange(start, min(start + step, self.n)))
+            if (bad := ~(np.abs(rows) <= LARGEST).all(axis=1)).any():
+                fault = "NaN" if np.isnan(rows[bad.argmax()]).any() else f"a value beyond {LARGEST:g}"
+                return InputError(f"{self.name(start + int(bad.argmax()))} holds {fault}; mend or drop it")
+        return super().complain()
+
+
+def _checked_weights(weights: Any, n: int) -> np.ndarray | None:
+    if weights is None:
+        return None
+    weights = np.asarray(weights, np.float64)
+    require(weights.shape == (n,), f"the weights are {weights.shape}; give one for each of {n} rows")
+    bad = ~np.isfinite(weights) | (weights < 0)
+    require(not bad.any(), f"weight {bad.argmax()} is {weights[bad.argmax()]}; use finite weights >= 0")
+    require(weights.any(), "all weights are 0; give some rows a positive weight")
+    return (weights / weights.max()).astype(np.float32)
+
+
+def _check_matrix(x: Any, name: str) -> None:
+    require(len(x.shape) == 2 and x.shape[1], f"{name} has shape {x.shape}; reshape it to [rows, d]")
+    real = jnp.issubdtype(x.dtype, jnp.floating) or np.dtype(x.dtype).kind in "iub"
+    require(real, f"{name} holds {x.dtype}; convert it to floats or integers")
+
+
+class HostRows(Indexed):
+    """NumPy arrays, memmaps or files, one after another. Each process reads only its own rows."""
+
+    def __init__(self, mesh: Mesh, parts: Sequence[Any], weights: Any = None) -> None:
+        self.parts = parts
+        self.names = [str(getattr(p, "filename", None) or f"array {i}") for i, p in enumerate(parts)]
+        for part, name in zip(parts, self.names, strict=True):
+            _check_matrix(part, name)
+            require(
+                part.shape[1] == parts[0].shape[1],
+                f"{name} has {part.shape[1]} columns but {self.names[0]} has {parts[0].shape[1]}",
+            )
+        self.starts = np.cumsum([0, *(part.shape[0] for part in parts)])
+        n, d = int(self.starts[-1]), parts[0].shape[1]
+        require(n, f"there are no rows: {self.names[0]} has shape {parts[0].shape}")
+        self.weights = _checked_weights(weights, n)
+        self.given = {np.dtype(part.dtype) for part in parts}
+        self.outgrows_float32 = any(map(outgrows_float32, parts))
+        cpu = meshes.is_cpu(mesh)
+        most = max(tile_rows(d), min(2**21 // d, 2**17)) if cpu else max(tile_rows(d) // 4, 1)
+        size = even_tile(ceil_div(n, mesh.shape[DATA]), most, 16)
+        batches = ceil_div(n, size * mesh.shape[DATA])
+        super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
+
+    def _join(self, pieces: list[Any], dtype: Any) -> np.ndarray:
+        if self.shift is not None:
+            pieces = [np.asarray(piece) - self.shift for piece in pieces]
+        with np.errstate(over="ignore"):  # the pass reports the row
+            if len(pieces) == 1:
+                return np.ascontiguousarray(pieces[0], dtype)
+            return np.concatenate([np.asarray(piece, dtype) for piece in pieces])
+
+    def _read(self, start: int) -> Sample:
+        stop = min(start + self.size, self.n)
+        start = min(start, stop)
+        as_is = len(self.given) == 1 and self.given <= set(_SENT_AS_IS) and self.shift is None
+        first, last = np.searchsorted(self.starts[1:], [start, stop - 1], side="right")
+        pieces = [
+            self.parts[i][max(start - self.starts[i], 0) : stop - self.starts[i]]
+            for i in range(first, last + 1)
+        ]
+        if padding := self.size - (stop - start):
+            pieces.append(np.zeros((padding, self.d), np.float32))
+        weights = np.pad(self.weigh(np.arange(start, stop)), (0, padding))
+        return self._join(pieces, next(iter(self.given)) if as_is else np.float32), weights
+
+    def _make(self, index: int) -> Batch:
+        first = index * self.mesh.shape[DATA]
+        return meshes.shard_rows(self.mesh, lambda shard: self._read((first + shard) * self.size))  # type: ignore[return-value]
+
+    def take(self, at: np.ndarray) -> np.ndarray:
+        groups = np.split(at, np.searchsorted(at, self.starts[1:-1]))
+        pieces = [self.parts[i][g - self.starts[i]] for i, g in enumerate(groups) if len(g)]
+        return self._join(pieces, np.float32)
+
+    def name(self, row: int) -> str:
+        part = int(np.searchsorted(self.starts, row, side="right")) - 1
+        plain = self.names == ["array 0"]
+        return f"row {row}" if plain else f"row {row - self.starts[part]} of {self.names[part]}"
+
+
+class DeviceRows(Indexed):
+    """An array that is already on devices, perhaps of several hosts. It is one batch."""
+
+    def __init__(self, mesh: Mesh, x: Array, weights: Any = None) -> None:
+        _check_matrix(x, "the array")
+        require(len(x), f"there are no rows: the array has shape {x.shape}")
+        n, shards = len(x), mesh.shape[DATA]
+        if isinstance(weights, Array):
+            weights = meshes.to_host(mesh, meshes.replicate(mesh, weights))
+        self.weights = _checked_weights(weights, n)
+        super().__init__(mesh, n, x.shape[1], ceil_div(n, shards), 1, 0)
+        padded, sharding = round_up(n, shards), NamedSharding(mesh, BY_DATA)
+        self._x = jax.device_put(pad_rows(x, padded), sharding)
+        if self.weights is None:
+            self._weights = (jnp.arange(padded, device=sharding) < n).astype(jnp.float32)
+        else:
+            held = np.pad(self.weights, (0, padded - n)).reshape(shards, -1)
+            self._weights = meshes.shard_rows(mesh, lambda shard: held[shard])
+
+    def _make(self, index: int) -> Batch:
+        return self._x, self._weights
+
+    def take(self, at: np.ndarray) -> np.ndarray:
+        at = meshes.replicate(self.mesh, at.astype(np.int32))
+        return np.asarray(_taker(self.mesh)(self._x, at))
+
+
+@functools.cache
+def _taker(mesh: Mesh) -> Callable[[Array, Array], Array]:
+    def take(x: Array, at: Array) -> Array:
+        at, mine = own_rows(x, at, DATA)
+        return jax.lax.psum(jnp.where(mine[:, None], x[at].astype(jnp.float32), 0), DATA)
+
+    return meshes.spread(mesh, take, (BY_DATA, WHOLE), WHOLE)
+
+
+def rows_of(x: Any, weights: Any, mesh: Mesh) -> Indexed:
+    """Rows from an array, a path to an `.npy` file, or a list of either."""
+    if isinstance(x, Array):
+        if x.is_fully_addressable and len(x.devices()) == 1 and meshes.is_cpu(mesh):
+            return HostRows(mesh, [np.asarray(x)], weights)  # no copy
+        return DeviceRows(mesh, x, weights)
+
+    def is_part(item: Any) -> bool:
+        return isinstance(item, str | os.PathLike) or getattr(item, "ndim", 0) == 2
+
+    several = isinstance(x, list | tuple) and x and all(map(is_part, x))
+    parts = [NpyFile(p) if isinstance(p, str | os.PathLike) else np.asanyarray(p) for p in (x if several else [x])]
+    return HostRows(mesh, parts, weights)
+
+
+def sweep(
+    rows: Rows,
+    start: Callable[[], T],
+    add: Callable[[T, Array, Array], T],
+    merge: Callable[[T, T], T],
+    span_rows: int,
+    tick: Tick,
+    *,
+    threads: bool = True,
+) -> T:
+    """Pass over all rows: `add` batches to a fresh total for each span, and `merge` the spans.
+
+    XLA's CPU back end gains little from more cores on small tiles, so on a single CPU device
+    threads take a span each. Spans are cut and merged in a fixed order, so the result does not
+    depend on the number of cores.
+    """
+    count = min(rows.batches, round_up(ceil_div(rows.batches * rows.size, span_rows), 2))
+
+    def run(span: np.ndarray) -> T:
+        total = start()
+        for index in span:
+            batch = rows.batch(int(index))  # read while the last one is being added
+            total = add(jax.block_until_ready(total), *batch)
+            tick()
+        return total
+
+    spans = np.array_split(np.arange(rows.batches), count)
+    workers = min(count, cpu_count(), 8) if threads and rows.mesh.size == 1 and meshes.is_cpu(rows.mesh) else 1
+    if workers == 1:
+        return functools.reduce(merge, map(run, spans))
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return functools.reduce(merge, pool.map(run, spans))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,131 @@
+"""A run's folder: its settings, metrics, checkpoints and model. Only process 0 touches it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jfeat import storage
+from jfeat.config import Config, LayerConfig
+from jfeat.errors import require
+from jfeat.network import Network
+from jfeat.training import checkpoints, hosts, model_file
+from jfeat.training.crops import Crops
+from jfeat.training.layers import Partial
+from jfeat.whitening import Whitener
+
+CONFIG, METRICS, SKIPPED, CHECKPOINTS = "config.json", "metrics.jsonl", "skipped.json", "checkpoints"
+
+Metrics = list[dict[str, Any]]
+
+
+def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old.keys() & new.keys():
+            yield from _differences(old[key], new[key], f"{name}.{key}".lstrip("."))
+    elif isinstance(old, list) and isinstance(new, list) and name == "layers":
+        if len(old) != len(new):
+            yield f"it has {len(old)} layers, not {len(new)}"
+        yield from _differences(dict(enumerate(old)), dict(enumerate(new)), name)
+    elif old != new:
+        yield f"{name} is {old}, not {new}"
+
+
+class Run:
+    def __init__(self, path: storage.PathLike) -> None:
+        self.path = storage.locate(path)
+
+    def _has(self, name: str) -> bool:
+        return hosts.on_first((self.path / name).exists)
+
+    @property
+    def finished(self) -> bool:
+        return self._has(model_file.NAME)
+
+    def about(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        require(self._has(CONFIG), f"{self.path} is not a run: it has no {CONFIG}")
+        return hosts.on_first(lambda: storage.read_json(self.path / CONFIG))
+
+    def config(self) -> Config:
+        saved = self.about()["config"]
+        layers = tuple(LayerConfig(**layer) for layer in saved["layers"])
+        return Config(**saved | {"layers": layers, "thumbnail": tuple(saved["thumbnail"])})
+
+    def metrics(self) -> Metrics:
+        if not self._has(METRICS):
+            return []
+        return [json.loads(line) for line in hosts.on_first((self.path / METRICS).read_text).splitlines()]
+
+    def _refuse(self, differences: list[str]) -> None:
+        require(not differences, f"{self.path} holds another run: {'; '.join(sorted(differences))}. Choose a new --out")
+
+    def check(self, config: Config, reused: dict[str, Any] | None) -> None:
+        """Refuse a folder that cannot be written or that holds something else."""
+        if self._has(CONFIG):
+            about, settings = self.about(), json.loads(json.dumps(dataclasses.asdict(config)))
+            self._refuse(list(_differences(about["config"], settings)))
+            self._refuse(["it reuses other layers"] if about["reused"] != reused else [])
+            return
+        for name in (model_file.NAME, METRICS, SKIPPED, CHECKPOINTS):
+            self._refuse([f"it has {name} but no {CONFIG}"] if self._has(name) else [])
+        hosts.on_first(lambda: storage.check_writable(self.path))
+
+    def claim(self, config: Config, reused: dict[str, Any] | None, crops: Crops) -> None:
+        """Record what the run learns from, or check that it is what it learned from before."""
+        data = {"images": crops.usable, "checksum": crops.checksum, "sources": crops.manifest.specs}
+        if self._has(CONFIG):
+            old = self.about()["data"]
+            differ = f"it learned from other images ({old['images']} of them; these are {crops.usable})"
+            self._refuse([differ] if old["checksum"] != crops.checksum else [])
+            return
+        about = {"config": dataclasses.asdict(config), "data": data, "reused": reused, "jax": jax.__version__}
+
+        def write() -> None:
+            storage.write_json(self.path / CONFIG, about)
+            storage.write_json(self.path / SKIPPED, dict(crops.faults))
+
+        hosts.on_first(write)
+
+    def _write_metrics(self, metrics: Metrics) -> None:
+        storage.write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
+
+    def save(self, below: Network, partial: Partial | None, metrics: Metrics) -> None:
+        """Checkpoint the finished layers, and the state of the next."""
+
+        def write() -> None:
+            arrays, network = model_file.flatten(below)
+            if partial is not None:
+                own = {**partial.whitener._asdict(), "filters": partial.filters}
+                arrays |= jax.device_get({f"next.{name}": a for name, a in own.items() if a is not None})
+            iterations = None if partial is None else partial.iterations
+            state = {"network": network, "iterations": iterations, "metrics": metrics}
+            checkpoints.save(self.path / CHECKPOINTS, arrays, state)
+            self._write_metrics(metrics)
+
+        hosts.on_first(write)
+
+    def restore(self) -> tuple[Network, Partial | None, Metrics] | None:
+        def read() -> bytes | None:
+            found = checkpoints.restore(self.path / CHECKPOINTS)
+            return found and model_file.pack(*found)
+
+        if (data := hosts.on_first(read)) is None:
+            return None
+        arrays, state = model_file.unpack(data)
+        partial = None
+        if state["iterations"] is not None:
+            own: dict[str, Any] = {name.removeprefix("next."): a for name, a in arrays.items()}
+            whitener = Whitener(*(own[name] for name in Whitener._fields))
+            partial = Partial(whitener, own.get("filters"), state["iterations"])
+        return model_file.unflatten(arrays, state["network"]), partial, state["metrics"]
+
+    def finish(self, network: Network, metrics: Metrics) -> None:
+        def write() -> None:
+            self._write_metrics(metrics)
+            model_file.save(network, self.path)
+            (self.path / CHECKPOINTS).rmtree(missing_ok=True)
+
+        hosts.on_first(write)

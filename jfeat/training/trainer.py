@@ -1,0 +1,111 @@
+"""From images to a trained network, in a run folder that resumes."""
+
+import contextlib
+import hashlib
+import logging
+import time
+from typing import Any
+
+import jax
+
+from jfeat import storage
+from jfeat.config import Config
+from jfeat.errors import require
+from jfeat.network import Network
+from jfeat.training import hosts, model_file, planning, stopping
+from jfeat.training import mesh as meshes
+from jfeat.training.crops import Crops
+from jfeat.training.layers import Partial, fit_layer
+from jfeat.training.monitor import Monitor
+from jfeat.training.run import Metrics, Run
+from jfeat.training.validation import layer_sizes
+
+log = logging.getLogger("jfeat")
+
+
+def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str, Any]]:
+    """Another run's lower layers, as far as their settings are this config's."""
+    network, other = model_file.load(path), Run(path).config()
+    for name in ("crop", "colour"):
+        require(getattr(other, name) == getattr(config, name), f"{path} has {name} {getattr(other, name)}; use the same")
+    require(len(config.layers) > 1, "there is only one layer, so none below it to reuse")
+    same = [a == b for a, b in zip(other.layers, config.layers[:-1], strict=False)]
+    changed = [k for k, v in vars(other.layers[0]).items() if v != getattr(config.layers[0], k)]
+    require(same[0], f"the first layer of {path} differs in {', '.join(changed)}; give the same settings")
+    network = network.lowest([*same, False].index(False))
+    checksum = hashlib.sha256(model_file.pack(*model_file.flatten(network))).hexdigest()[:24]
+    return network, {"layers": len(network.layers), "checksum": checksum}
+
+
+def train(
+    sources: Any,
+    config: Config = Config(),
+    *,
+    out: storage.PathLike | None = None,
+    mesh: meshes.MeshLike = None,
+    reuse: storage.PathLike | None = None,
+    cache_bytes: int | None = None,
+    profile: bool = False,
+    progress: bool = True,
+) -> Network:
+    """Learn a network from unlabelled images.
+
+    Args:
+        sources: One source or a list; see docs/data.md.
+        config: The settings.
+        out: The run folder. Calling again with the same one resumes, or loads the finished model.
+        mesh: See `make_mesh`.
+        reuse: A finished run, whose lower layers are taken as far as their settings are the same.
+        cache_bytes: Room on each device for whitened rows. It changes the time, never the result.
+        profile: Whether to write a JAX trace into `out`/profile.
+        progress: Whether to show progress bars.
+    """
+    hosts.start_hosts()
+    layer_sizes(config)
+    mesh = meshes.make_mesh(mesh)
+    planning.require_room(config, mesh, cache_bytes)
+    require(not profile or (out and not storage.is_remote(out)), "a profile needs a local run folder")
+    network, reused = Network(crop=config.crop, channels=config.channels), None
+    if reuse is not None:
+        network, reused = _reusable(reuse, config)
+    run = None if out is None else Run(out)
+    if run:
+        run.check(config, reused)
+
+    with contextlib.ExitStack() as stack:
+        monitor = Monitor(progress and hosts.is_first(), stack.enter_context(hosts.watchdog()))
+        began = time.perf_counter()
+        crops = Crops(sources, config, mesh, monitor)
+        seconds = round(time.perf_counter() - began, 3)
+        partial: Partial | None = None
+        metrics: Metrics = [{"stage": "decoding", "seconds": seconds, "images": crops.usable}]
+        if run:
+            run.claim(config, reused, crops)
+            if run.finished:
+                log.info("%s is already finished", out)
+                return model_file.load(run.path)
+            if restored := run.restore():
+                network, partial, metrics = restored
+                log.info("resuming after layer %s's %s", metrics[-1]["layer"], metrics[-1]["stage"])
+            told_to_stop = stack.enter_context(stopping.on_sigterm())
+            if profile:
+                options = jax.profiler.ProfileOptions()
+                options.python_tracer_level = 0
+                stack.enter_context(jax.profiler.trace(run.path / "profile", profiler_options=options))
+
+        def record(figures: dict[str, Any], state: Partial | Network) -> None:
+            metrics.append(figures)
+            monitor.on_tick()
+            if run:
+                run.save(*((state, None) if isinstance(state, Network) else (network, state)), metrics)
+                if told_to_stop():
+                    log.warning("stopped at a checkpoint; run the same command again to resume")
+                    raise SystemExit(stopping.STATUS)
+
+        for index in range(len(network.layers), len(config.layers)):
+            key = jax.random.fold_in(jax.random.key(config.seed), index + 1)
+            layer = fit_layer(key, crops, config.layers[index], network, cache_bytes=cache_bytes, resume=partial, record=record)
+            network, partial = network.stack(layer), None
+        if run:
+            run.finish(network, metrics)
+    return network
