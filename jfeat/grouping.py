@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jfeat.arrays import even_tile, map_tiles, matmul, pad_rows, unit, varying_like
-from jfeat.devices import on_cpu, tile_values
+from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.kernels import portable
 

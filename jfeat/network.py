@@ -12,7 +12,7 @@ from jax import Array
 
 from jfeat import grouping, patches, whitening
 from jfeat.arrays import map_tiles, matmul
-from jfeat.devices import on_cpu, tile_values
+from jfeat.devices import on_cpu
 from jfeat.errors import InputError, require
 
 Activation = Literal["abs", "linear"]

@@ -15,6 +15,12 @@ from jfeat.errors import require
 PathLike = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    """Where thumbnails and compiled programs are kept. Anything in it can be deleted."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jfeat"
+    return Path(os.environ.get("JFEAT_CACHE") or usual)
+
+
 def locate(path: PathLike) -> epath.Path:
     return epath.Path(os.path.expanduser(path))
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import joblib
 import numpy as np
-import platformdirs
 
 from jfeat.data.images import Geometry, reason, thumbnail
 from jfeat.data.source import Item
 from jfeat.data.sources import Manifest, digest
 from jfeat.errors import require
+from jfeat.storage import cache_folder
 
 _LAYOUT = "1"  # part of a store's stamp; change it when decoding or the files change
 _WORTH_PROCESSES = 4096  # images; fewer are decoded in threads, which start at once
@@ -37,10 +37,6 @@ class Store(NamedTuple):
     def upright(self, row: int) -> np.ndarray:
         h, w = self.shapes[row]
         return self.pixels[row, :h, :w] if h <= w else self.pixels[row, :w, :h].swapaxes(0, 1)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("JFEAT_CACHE") or platformdirs.user_cache_dir("jfeat"))
 
 
 _Decoded = list[tuple[int, tuple[np.ndarray, bool] | str]]

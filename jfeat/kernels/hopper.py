@@ -109,8 +109,9 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
     def body(x: Any, codes: Any, scale: Any, bias: Any, labels: Any, scores: Any, *scratch: Any) -> None:
         x_ring, code_ring, x_ready, ready, spent = scratch
         group = lax.axis_index("worker")
-        part = lax.axis_index("group") * together + lax.axis_index("span")
-        block = lax.axis_index("rows") * t.cluster + (lax.axis_index("pair") if shared else 0)
+        part = lax.axis_index("group") * together + lax.rem(lax.axis_index("block"), together)
+        block = lax.div(lax.axis_index("block"), together) * t.cluster
+        block += lax.axis_index("pair") if shared else 0
         own_rows = pl.ds(block * height, height)
 
         @pl.when(group == t.workers)
@@ -206,8 +207,8 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
             plgpu.Barrier(num_arrivals=1 if t.resident else 2, num_barriers=stages),
             plgpu.ClusterBarrier(collective_axes=(shared,), **consumed) if shared else plgpu.Barrier(**consumed),
         ],
-        grid=(groups, padded // (height * t.cluster), together),
-        grid_names=("group", "rows", "span"),
+        grid=(groups, padded // (height * t.cluster) * together),  # only the last may be long
+        grid_names=("group", "block"),
         cluster=(t.cluster,) if shared else (),
         cluster_names=(shared,) if shared else (),
         num_threads=t.workers + 1,

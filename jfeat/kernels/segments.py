@@ -61,7 +61,7 @@ def _shorten(read: Terms, lengths: Array, rows: int) -> _Level:
     runs = -(-lengths // RUN)
     ends, run_ends = jnp.cumsum(lengths), jnp.cumsum(runs)
     slots = jnp.arange(rows, dtype=jnp.int32)
-    owner = jnp.searchsorted(run_ends[:-1], slots, side="right", method="scan_unrolled")
+    owner = jnp.cumsum(jnp.zeros_like(slots).at[run_ends[:-1]].add(1, mode="drop"))
     start = (ends - lengths - (run_ends - runs) * RUN)[owner] + slots * RUN
     start, left = lax.optimization_barrier((start, ends[owner] - start))
     steps = [

@@ -12,8 +12,8 @@ from jax import Array
 from jax.scipy.ndimage import map_coordinates
 
 from jfeat import metrics, whitening
-from jfeat.network import Network, activate, locate, whitened
 from jfeat.arrays import matmul
+from jfeat.network import Network, activate, locate, whitened
 from jfeat.report.probe import members_of, respond
 from jfeat.report.probe_set import FILL, Pictures
 

@@ -103,9 +103,11 @@ class Pictures:
         return np.concatenate(parts, axis=1)[:, : len(which)]
 
 
-def build(positives: Pictures, negatives: Pictures, fill: float = FILL) -> ProbeSet:
-    """Each positive framed and in scaled and shifted copies, and random crops of the negatives."""
+def build(positives: Any, negatives: Any, network: Network, *, fill: float = FILL, progress: bool = False) -> ProbeSet:
+    """From two sources: each positive framed and in scaled and shifted copies, and random crops."""
     require(0 < fill <= 1, f"fill is {fill}; choose above 0 and up to 1")
+    listed = [list_images(source) for source in (positives, negatives)]
+    positives, negatives = (Pictures(source, network, Monitor(progress)) for source in listed)
     rng, boxes = np.random.default_rng(0), [positives.framed(fill)]
     for _ in range(COPIES):
         draws = rng.uniform(-1, 1, (len(positives.shapes), 3))

@@ -1,6 +1,7 @@
 """Whole K-means fits: the host loop around the compiled passes."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,9 +17,10 @@ from jfeat.kmeans import Info, Objective, Statistics, learning, matching
 from jfeat.training import mesh as meshes
 from jfeat.training.mesh import DATA, MeshLike
 from jfeat.training.monitor import Monitor, Tick
-from jfeat.training.passes import EXACT, Passes, Search, passes_for
-from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of, sweep
+from jfeat.training.passes import Passes, Search, passes_for
+from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of
 from jfeat.training.screening import Screen
+from jfeat.training.sweeps import sweep
 
 Init = Literal["kmeans++", "rows", "gaussian"]
 
@@ -51,9 +53,14 @@ def host_rng(key: Array, *stream: int) -> np.random.Generator:
     return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *stream])
 
 
+@functools.cache
+def _key_shape() -> tuple[int, ...]:
+    return jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
+
+
 def _draw_key(rng: np.random.Generator) -> np.ndarray:
     """A raw key made on the host, which every process can pass to a compiled function."""
-    return rng.integers(2**32, size=jax.random.key_data(jax.random.key(0)).shape, dtype=np.uint32)
+    return rng.integers(2**32, size=_key_shape(), dtype=np.uint32)
 
 
 def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> Any:
@@ -128,8 +135,9 @@ def iterate(
     passes = passes_for(rows.mesh, objective, k, rows.d)
     screen = Screen(passes, rows, k, host_rng(key, 1), how.precision, how.kernel)
     centroids = meshes.replicate(rows.mesh, centroids)
+    stream = host_rng(key, 2).integers(2**63)
     for number in iterations:
-        rng = host_rng(key, 2, number)
+        rng = np.random.default_rng([stream, number])
         search, dictionary = screen.choose(centroids)
         if how.batch_size is None:
             total = _full_pass(passes, rows, dictionary, k, tick)
@@ -238,16 +246,3 @@ def fit_kmeans(
     rows = rows_of(x, weights, meshes.make_mesh(mesh))
     how = Learner(objective, precision, kernel, damping, batch_size=batch_size)
     return fit_rows(key, rows, k, how, iterations, init, tolerance, Monitor(progress))
-
-
-def label_rows(rows: HostRows, centroids: Any, objective: Objective, tick: Tick) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """`kmeans.assign`'s labels and scores on a mesh, a batch at a time."""
-    passes = passes_for(rows.mesh, objective, *centroids.shape)
-    centroids = centroids if rows.shift is None else (centroids - rows.shift).astype(np.float32)
-    dictionary = passes.prepare(meshes.replicate(rows.mesh, centroids), EXACT)
-    size = rows.size * rows.mesh.shape[DATA]
-    for index in range(rows.batches):
-        labels, fit = passes.best(dictionary, rows.batch(index)[0])
-        labels, scores = meshes.to_host(rows.mesh, (labels, fit.score))
-        yield labels[: rows.n - index * size], scores[: rows.n - index * size]
-        tick()

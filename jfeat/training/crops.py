@@ -19,11 +19,11 @@ from jax.sharding import Mesh
 
 from jfeat import patches
 from jfeat.arrays import ceil_div, map_tiles
-from jfeat.devices import on_cpu, tile_values
 from jfeat.config import Config
 from jfeat.data import store
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
+from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.training import hosts
 from jfeat.training import mesh as meshes

@@ -1,6 +1,7 @@
 """Encoding many images on a mesh, and whole sources into a file."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from jfeat.arrays import even_tile
 from jfeat.data import store
 from jfeat.data.images import Geometry
 from jfeat.data.npy import write_header
-from jfeat.data.sources import Manifest
+from jfeat.data.sources import Manifest, list_images
 from jfeat.errors import require
 from jfeat.network import Network, encode, locate
 from jfeat.training import hosts
@@ -53,11 +54,12 @@ def decode_all(manifest: Manifest, geometry: Geometry, monitor: Monitor) -> tupl
     return decoded, np.flatnonzero(decoded.shapes[:, 0])
 
 
-def encode_to_file(network: Network, manifest: Manifest, out: Path, layer: str | None, mesh: Mesh, monitor: Monitor) -> Path:
+def encode_to_file(network: Network, sources: Any, out: Path, *, layer: str | None = None, mesh: meshes.MeshLike = None, progress: bool = False) -> Path:
     """Write a row for the central square of each image, and return the file of the rows' names."""
     locate(network, layer)
+    manifest, mesh, monitor = list_images(sources), meshes.make_mesh(mesh), Monitor(progress)
     require(out.suffix == ".npy" and not out.is_dir(), f"{out} must be a file whose name ends in .npy")
-    require(str(out.absolute()) not in manifest.specs, f"{out} is the source; choose another --out")
+    require(os.path.abspath(out) not in manifest.specs, f"{out} is the source; choose another --out")
     storage.check_writable(out.parent)
     side = network.crop
     decoded, usable = decode_all(manifest, Geometry(side, side, side, network.channels), monitor)

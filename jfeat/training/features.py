@@ -18,7 +18,8 @@ from jfeat.training import mesh as meshes
 from jfeat.training.crops import Crops, Draws, cut
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
 from jfeat.training.monitor import Tick
-from jfeat.training.rows import Batch, Rows, Sample, sweep
+from jfeat.training.rows import Batch, Rows, Sample
+from jfeat.training.sweeps import sweep
 
 
 def input_shape(below: Network, field: Field) -> tuple[int, int]:

@@ -45,7 +45,8 @@ def default_cache_bytes(crops: Crops) -> int:
     return (meshes.device_bytes(crops.mesh) - crops.device_bytes) // 2
 
 
-def _fit_whitener(crops: Crops, below: Network, config: LayerConfig, name: str) -> whitening.Whitener:
+def fit_whitener(crops: Crops, below: Network, config: LayerConfig) -> whitening.Whitener:
+    name = f"simple{len(below.layers) + 1}"
     _, d = input_shape(below, field_of(config))
     rows = Features(crops, below, field_of(config), min(config.crops, max(MOMENT_CROPS * d, 2**16)))
     with crops.monitor.stage(f"{name} whitening", rows.batches) as tick:
@@ -85,7 +86,7 @@ def fit_layer(
         clock = time.perf_counter()
         return state
 
-    state = resume or done("whitening", Partial(_fit_whitener(crops, below, config, name)))
+    state = resume or done("whitening", Partial(fit_whitener(crops, below, config)))
     cache_bytes = default_cache_bytes(crops) if cache_bytes is None else cache_bytes
     rows = Features(crops, below, field_of(config), config.crops, state.whitener, cache_bytes)
     if state.filters is None:

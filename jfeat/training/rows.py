@@ -4,7 +4,6 @@ import abc
 import functools
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
-from joblib import cpu_count
 
 from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_up
 from jfeat.data.npy import NpyFile
@@ -20,7 +18,6 @@ from jfeat.errors import InputError, require
 from jfeat.kmeans.matching import own_rows, tile_rows
 from jfeat.training import mesh as meshes
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
-from jfeat.training.monitor import Tick
 
 T = TypeVar("T")
 Batch = tuple[Array, Array]  # rows [size, d] and their weights [size]; padding weighs 0
@@ -216,40 +213,3 @@ def rows_of(x: Any, weights: Any, mesh: Mesh) -> Indexed:
     several = isinstance(x, list | tuple) and x and all(map(is_part, x))
     parts = [NpyFile(p) if isinstance(p, str | os.PathLike) else np.asanyarray(p) for p in (x if several else [x])]
     return HostRows(mesh, parts, weights)
-
-
-def sweep(
-    rows: Rows,
-    start: Callable[[], T],
-    add: Callable[[T, Array, Array], T],
-    merge: Callable[[T, T], T],
-    span_rows: int,
-    tick: Tick,
-    *,
-    threads: bool = True,
-) -> T:
-    """Pass over all rows: `add` batches to a fresh total for each span, and `merge` the spans.
-
-    XLA's CPU back end gains little from more cores on small tiles, so on a single CPU device
-    threads take a span each. Spans are cut and merged in a fixed order, so the result does not
-    depend on the number of cores.
-    """
-    count = min(rows.batches, round_up(ceil_div(rows.batches * rows.size, span_rows), 2))
-
-    def run(span: np.ndarray) -> T:
-        total = start()
-        for index in span:
-            batch = rows.batch(int(index))  # read while the last one is being added
-            total = add(jax.block_until_ready(total), *batch)
-            tick()
-        return total
-
-    spans = np.array_split(np.arange(rows.batches), count)
-    workers = min(count, cpu_count(), 8) if threads and rows.mesh.size == 1 and meshes.is_cpu(rows.mesh) else 1
-    if workers == 1:
-        return functools.reduce(merge, map(run, spans))
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return functools.reduce(merge, pool.map(run, spans))
-    finally:
-        pool.shutdown(cancel_futures=True)

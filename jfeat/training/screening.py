@@ -1,6 +1,5 @@
 """Choosing, at each iteration, the cheapest search that is good enough for these rows."""
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -42,7 +41,7 @@ class Screen:
         if precision is not None:
             return
         self.ladder[:0] = [search("int8"), search("bfloat16")]
-        x, weights = rows.sample(rng, int(np.clip(rows.n // 256, 512, 4096)))
+        x, weights = rows.sample(rng, int(np.clip(rows.n // 256, 512, 2048)))
         if not np.isfinite(x).all():
             raise rows.complain()
         directions = x / np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-37)

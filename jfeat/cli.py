@@ -1,0 +1,201 @@
+"""The command line. Each command imports what it needs, so that --help answers at once."""
+
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from jfeat.config import Config
+from jfeat.errors import require
+from jfeat.program import program
+
+Settings = Annotated[Config, tyro.conf.arg(name="")]
+
+
+def _say(text: object) -> None:
+    from jfeat.training.hosts import is_first
+
+    if is_first():
+        print(text)
+
+
+def demo(out: str = "runs/demo") -> None:
+    """Run the whole stack, offline, on pictures that ship with scikit-image.
+
+    Args:
+        out: The run folder.
+    """
+    with program():
+        from jfeat.report.demo import run_demo
+
+        _say(run_demo(out))
+
+
+def train(
+    sources: Positional[list[str]],
+    out: str,
+    mesh: str | None = None,
+    reuse: Annotated[str | None, tyro.conf.arg(name="from")] = None,
+    cache_gb: float | None = None,
+    profile: bool = False,
+    config: Settings = Config(),
+) -> None:
+    """Learn a network from unlabelled images. Run the same command again to resume.
+
+    Args:
+        sources: Folders, images, tars, videos, .npy arrays of images, or tfds:NAME_OR_PATH[@SPLIT].
+        out: The run folder.
+        mesh: DATAxMODEL; by default, all devices share the rows.
+        reuse: A finished run, whose lower layers are taken where their settings are the same.
+        cache_gb: Room on each device for whitened rows; by default 2 GB on a CPU.
+        profile: Write a JAX trace into the run folder.
+    """
+    with program():
+        import jfeat
+
+        cache = None if cache_gb is None else int(cache_gb * 2**30)
+        jfeat.train(sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile)
+        _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
+
+
+def probe(
+    run: Positional[str],
+    patches: str | None = None,
+    positives: str | None = None,
+    negatives: str | None = None,
+    name: str | None = None,
+    fill: float = 0.64,
+    layer: str | None = None,
+    mesh: str | None = None,
+) -> None:
+    """Find the cells that detect a class, and write RUN/probes/NAME.json.
+
+    Args:
+        run: A finished run.
+        patches: An .npz file with images, labels and split.
+        positives: A source of pictures with the object in the middle.
+        negatives: A source of pictures without it.
+        name: By default, that of the patches' or positives' file.
+        fill: The share of a positive's short side that frames the object.
+        layer: By default, the top simple and complex cells.
+        mesh: DATAxMODEL; by default, all devices.
+    """
+    with program():
+        import jfeat
+        from jfeat.report import probe, probe_set
+
+        require(
+            bool(positives) == bool(negatives) != bool(patches),
+            "give either --patches FILE.npz, or both --positives and --negatives",
+        )
+        network = jfeat.load(run)
+        name = name or re.sub(r"\W+", "-", Path(patches or positives or "").stem).strip("-") or "probe"
+        probe.path_of(run, name)
+        labelled = probe_set.load(patches) if patches else probe_set.build(positives, negatives, network, fill=fill, progress=True)
+        result = probe.probe(network, labelled, layer=layer, mesh=mesh, progress=True)
+        probe.save(run, name, result)
+        _say(f"{probe.summary(result)}\nWrote {probe.path_of(run, name)}")
+
+
+def report(run: Positional[str], sources: list[str] | None = None, crops: int = 131_072) -> None:
+    """Write RUN/report.html: filters, groups, training curves, probes, and what each cell likes.
+
+    Args:
+        run: A finished run.
+        sources: Unlabelled images to search for top stimuli; by default, those it learned from.
+        crops: How many crops of them to search.
+    """
+    with program():
+        from jfeat.report.page import write_report
+
+        _say(f"Wrote {write_report(run, sources, crops=crops, progress=True)}")
+
+
+def encode(
+    run: Positional[str], source: Positional[str], out: Path, layer: str | None = None, mesh: str | None = None
+) -> None:
+    """Write a row of responses for each image, and the rows' names beside it.
+
+    Args:
+        run: A finished run.
+        source: Images of any size. Each one's central square is scaled to the network's input.
+        out: FILE.npy. The names go into FILE.names.json.
+        layer: simple1, complex1, simple2, ...; by default, the top simple cells.
+        mesh: DATAxMODEL; by default, all devices.
+    """
+    with program():
+        import jfeat
+        from jfeat.training.encoding import encode_to_file
+
+        _say(f"Wrote {out} and {encode_to_file(jfeat.load(run), source, out, layer=layer, mesh=mesh, progress=True)}")
+
+
+def kmeans(
+    files: Positional[list[str]],
+    k: int,
+    objective: Literal["gain-shape", "spherical", "euclidean"],
+    out: Path,
+    iterations: int = 10,
+    seed: int = 0,
+    init: str = "kmeans++",
+    weights: str | None = None,
+    tolerance: float = 0.0,
+    batch_size: int | None = None,
+    top: int | None = None,
+    precision: Literal["int8", "bfloat16", "float32"] | None = None,
+    kernel: Literal["portable", "hopper", "tpu"] | None = None,
+    mesh: str | None = None,
+) -> None:
+    """Cluster the rows of .npy files, and write centroids, labels, scores and sizes.
+
+    Args:
+        files: Arrays [rows, d], in the order that the labels will have. They may exceed memory.
+        k: How many centroids.
+        objective: The largest |dot|, the largest cosine, or the smallest distance.
+        out: A folder for the results.
+        iterations: Passes over all rows.
+        seed: The same seed gives the same result.
+        init: kmeans++, rows, gaussian, or an .npy file of centroids.
+        weights: An .npy file with a weight for each row.
+        tolerance: Stop once a pass lowers the objective by less than this share of it.
+        batch_size: Update after each random batch of this many rows.
+        top: Also write each row's best few centroids.
+        precision: Of the search in training; by default, the cheapest that is good enough.
+        kernel: By default, the fastest known to work on this device.
+        mesh: DATAxMODEL; by default, all devices share the rows.
+    """
+    with program():
+        from jfeat.training.cluster_files import cluster_files
+        from jfeat.training.clustering import Learner
+
+        how = Learner(objective, precision, kernel, batch_size=batch_size)
+        options = {"iterations": iterations, "tolerance": tolerance, "init": init, "weights": weights, "top": top}
+        _say(cluster_files(files, k, how, out, seed=seed, mesh=mesh, **options))  # type: ignore[arg-type]
+
+
+def plan(mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()) -> None:
+    """Say what a run would need on accelerators that need not exist.
+
+    Args:
+        mesh: DATAxMODEL.
+        memory_gb: Of one device.
+        rate: Trillions of operations a second that one device's search sustains.
+    """
+    with program(cpu_devices_for=mesh):
+        from jfeat.training import planning
+
+        require(memory_gb >= 0.01 and rate > 0, "memory-gb and rate must be positive")
+        print(planning.describe(planning.plan(config, mesh, int(memory_gb * 1e9)), memory_gb, rate))
+
+
+def main() -> None:
+    commands = (demo, train, probe, report, encode, kmeans, plan)
+    tyro.extras.subcommand_cli_from_dict(
+        {command.__name__: command for command in commands},
+        prog="jfeat",
+        description="Unsupervised feature learning with K-means and single-link grouping.",
+    )
