@@ -74,7 +74,9 @@ def gather(tree: T, axis: str) -> T:
 
 def varying_axes(tree: Any) -> Any:
     """The `shard_map` axes that any leaf varies over, as the type of a kernel's output."""
-    axes = frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves(tree)))
+    axes = frozenset().union(
+        *(jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves(tree))
+    )
     return jax.sharding.ManualAxisType(varying=axes)
 
 

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
-
 import re
 import shlex
 from pathlib import Path
@@ -58,7 +57,9 @@ def train(
         import jfeat
 
         cache = None if cache_gb is None else int(cache_gb * 2**30)
-        jfeat.train(sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile)
+        jfeat.train(
+            sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile
+        )
         _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
 
 
@@ -93,9 +94,15 @@ def probe(
             "give either --patches FILE.npz, or both --positives and --negatives",
         )
         network = jfeat.load(run)
-        name = name or re.sub(r"\W+", "-", Path(patches or positives or "").stem).strip("-") or "probe"
+        name = (
+            name or re.sub(r"\W+", "-", Path(patches or positives or "").stem).strip("-") or "probe"
+        )
         probe.path_of(run, name)
-        labelled = probe_set.load(patches) if patches else probe_set.build(positives, negatives, network, fill=fill, progress=True)
+        labelled = (
+            probe_set.load(patches)
+            if patches
+            else probe_set.build(positives, negatives, network, fill=fill, progress=True)
+        )
         result = probe.probe(network, labelled, layer=layer, mesh=mesh, progress=True)
         probe.save(run, name, result)
         _say(f"{probe.summary(result)}\nWrote {probe.path_of(run, name)}")
@@ -116,7 +123,11 @@ def report(run: Positional[str], sources: list[str] | None = None, crops: int = 
 
 
 def encode(
-    run: Positional[str], source: Positional[str], out: Path, layer: str | None = None, mesh: str | None = None
+    run: Positional[str],
+    source: Positional[str],
+    out: Path,
+    layer: str | None = None,
+    mesh: str | None = None,
 ) -> None:
     """Write a row of responses for each image, and the rows' names beside it.
 
@@ -131,7 +142,9 @@ def encode(
         import jfeat
         from jfeat.training.encoding import encode_to_file
 
-        _say(f"Wrote {out} and {encode_to_file(jfeat.load(run), source, out, layer=layer, mesh=mesh, progress=True)}")
+        _say(
+            f"Wrote {out} and {encode_to_file(jfeat.load(run), source, out, layer=layer, mesh=mesh, progress=True)}"
+        )
 
 
 def kmeans(
@@ -173,11 +186,19 @@ def kmeans(
         from jfeat.training.clustering import Learner
 
         how = Learner(objective, precision, kernel, batch_size=batch_size)
-        options = {"iterations": iterations, "tolerance": tolerance, "init": init, "weights": weights, "top": top}
+        options = {
+            "iterations": iterations,
+            "tolerance": tolerance,
+            "init": init,
+            "weights": weights,
+            "top": top,
+        }
         _say(cluster_files(files, k, how, out, seed=seed, mesh=mesh, **options))  # type: ignore[arg-type]
 
 
-def plan(mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()) -> None:
+def plan(
+    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()
+) -> None:
     """Say what a run would need on accelerators that need not exist.
 
     Args:

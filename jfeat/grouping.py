@@ -102,7 +102,9 @@ def grow(
         def widen(i: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             at = jnp.minimum(i * block + jnp.arange(block), width - 1)
             held = s.members[jnp.minimum(s.group, count - 1)[:, None], at[None]]
-            values = jnp.take_along_axis(cosines, column_of[jnp.maximum(jnp.abs(held) - 1, 0)], axis=1)
+            values = jnp.take_along_axis(
+                cosines, column_of[jnp.maximum(jnp.abs(held) - 1, 0)], axis=1
+            )
             values = jnp.where(held < 0, -values, values)
             return (
                 jnp.minimum(bounds[0], jnp.where(held == 0, 1, values).min(axis=1)),
@@ -122,16 +124,22 @@ def grow(
         full = fits & (s.size == width)
         truncated = s.truncated.at[s.group].set(full, mode="drop")
 
-        link = jnp.where((s.size == 0)[:, None], jnp.where(cell_at < k, -1.0, -jnp.inf)[None], s.link)
+        link = jnp.where(
+            (s.size == 0)[:, None], jnp.where(cell_at < k, -1.0, -jnp.inf)[None], s.link
+        )
         taken = (link == -jnp.inf) | (cell_at[None] == s.candidate[:, None])
-        link = jnp.where(taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines)))
+        link = jnp.where(
+            taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines))
+        )
         nearest, cosine = portable.tournament(link, lambda values, _: values)
         goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
 
         group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on) - 1)
         candidate = jnp.where(goes_on, nearest, seeds[jnp.minimum(group, count - 1)])
         started = jnp.minimum(s.started + jnp.sum(~goes_on), count)
-        return _Growth(members, truncated, started, group, jnp.where(goes_on, s.size + 1, 0), candidate, link)
+        return _Growth(
+            members, truncated, started, group, jnp.where(goes_on, s.size + 1, 0), candidate, link
+        )
 
     start = _Growth(
         jnp.zeros((count, width), jnp.int32),
@@ -168,7 +176,9 @@ def select(
     of its members with one already kept. "random" is the paper's: a random subset of the
     `4 * count` largest. If too few qualify, single filters fill up, unused ones first.
     """
-    require(method in ("distinct", "random"), f"method is {method!r}; choose 'distinct' or 'random'")
+    require(
+        method in ("distinct", "random"), f"method is {method!r}; choose 'distinct' or 'random'"
+    )
     (seeds, width), k = groups.members.shape, groups.cells
     require(1 <= count <= k, f"{count} groups of {k} filters cannot work; choose 1 to {k}")
     sizes, keys = groups.sizes, jax.random.split(key, 3)
@@ -179,7 +189,9 @@ def select(
     members = jnp.where(groups.members < 0, k, groups.members)
     block = min(width, 32)
 
-    def consider(state: tuple[Array, Array, Array], group: Array) -> tuple[tuple[Array, Array, Array], None]:
+    def consider(
+        state: tuple[Array, Array, Array], group: Array
+    ) -> tuple[tuple[Array, Array, Array], None]:
         chosen, kept, within = state  # within[cell, j]: whether kept group j holds the cell
 
         def count_shared(i: Array, shared: Array) -> Array:
@@ -193,7 +205,11 @@ def select(
             keep &= shared.max().astype(jnp.float32) <= overlap * sizes[group].astype(jnp.float32)
         slot = jnp.where(keep, kept, count)
         within = within.at[members[group], slot].set(True, mode="drop")
-        return (chosen.at[slot].set(group, mode="drop"), kept + keep.astype(jnp.int32), within), None
+        return (
+            chosen.at[slot].set(group, mode="drop"),
+            kept + keep.astype(jnp.int32),
+            within,
+        ), None
 
     start = (jnp.zeros(count, jnp.int32), jnp.int32(0), jnp.zeros((k, count), bool))
     (chosen, kept, within), _ = lax.scan(consider, varying_like(start, order, members), order)
@@ -202,7 +218,11 @@ def select(
     slots = jnp.arange(count)
     singles = jnp.full((count, width), -1).at[:, 0].set(spare[jnp.maximum(slots - kept, 0)])
     real = slots < kept
-    return Groups(jnp.where(real[:, None], groups.members[chosen], singles), real & groups.truncated[chosen], k)
+    return Groups(
+        jnp.where(real[:, None], groups.members[chosen], singles),
+        real & groups.truncated[chosen],
+        k,
+    )
 
 
 def pool_rows(members: Array, responses: Array) -> Array:
@@ -215,7 +235,9 @@ def pool_rows(members: Array, responses: Array) -> Array:
     def widen(best: Array, block: Array) -> tuple[Array, None]:
         def take() -> Array:
             cells = jnp.where(block < 0, members[None, :, 0], block)
-            return functools.reduce(jnp.maximum, [responses.at[c].get(mode="promise_in_bounds") for c in cells], best)
+            return functools.reduce(
+                jnp.maximum, [responses.at[c].get(mode="promise_in_bounds") for c in cells], best
+            )
 
         return lax.cond((block[0] >= 0).any(), take, lambda: best), None
 
@@ -226,5 +248,10 @@ def pool_rows(members: Array, responses: Array) -> Array:
 def pool(groups: Groups, responses: Array) -> Array:
     """Each group's largest response: [..., k] -> [..., groups]."""
     *batch, k = responses.shape
-    require(k == groups.cells, f"there are {k} responses to pool, but {groups.cells} filters were grouped")
-    return pool_rows(groups.members, responses.reshape(-1, k).T).T.reshape(*batch, len(groups.members))
+    require(
+        k == groups.cells,
+        f"there are {k} responses to pool, but {groups.cells} filters were grouped",
+    )
+    return pool_rows(groups.members, responses.reshape(-1, k).T).T.reshape(
+        *batch, len(groups.members)
+    )

@@ -70,10 +70,19 @@ def make_layer(
     activation: Activation,
 ) -> Layer:
     """Assemble a layer. Its shapes depend on the groups' values, so not under `jit`."""
-    require(activation in ("abs", "linear"), f"activation is {activation!r}; choose 'abs' or 'linear'")
+    require(
+        activation in ("abs", "linear"), f"activation is {activation!r}; choose 'abs' or 'linear'"
+    )
     require(not groups.truncated.any(), "some groups were truncated; grow them with a larger width")
     members = np.asarray(groups.members)
-    return Layer(field, whitener, filters, grouping.trim(groups), np.unique(members[members >= 0]), activation)
+    return Layer(
+        field,
+        whitener,
+        filters,
+        grouping.trim(groups),
+        np.unique(members[members >= 0]),
+        activation,
+    )
 
 
 def locate(network: Network, layer: str | None) -> tuple[int, bool]:
@@ -92,7 +101,9 @@ def inputs(field: Field, maps: Array) -> Array:
     if field.power != 1:  # the small term keeps the gradient finite at 0
         soft = jnp.abs(maps) + 1e-6
         maps = maps * (jax.lax.rsqrt(soft) if field.power == 0.5 else soft ** (field.power - 1))
-    return whitening.normalize(patches.extract(maps, size=field.size, stride=field.stride), eps=field.eps)
+    return whitening.normalize(
+        patches.extract(maps, size=field.size, stride=field.stride), eps=field.eps
+    )
 
 
 def activate(layer: Layer, a: Array) -> Array:
@@ -133,7 +144,9 @@ def forward(network: Network, images: Array, *, pool_last: bool = True) -> Array
 def whitened(network: Network, images: Array, index: int) -> Array:
     """What the filters of `network.layers[index]` see: [n, positions, m]."""
     layer = network.layers[index]
-    return whitening.apply(layer.whitener, inputs(layer.field, forward(network.lowest(index), images)))
+    return whitening.apply(
+        layer.whitener, inputs(layer.field, forward(network.lowest(index), images))
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("index", "pool"))
@@ -143,7 +156,11 @@ def _encode(network: Network, images: Array, index: int, pool: bool) -> Array:
 
 def check_images(network: Network, images: Any) -> None:
     side = network.crop
-    shapes = [(side, side), (side, side, 1)] if network.channels == 1 else [(side, side, network.channels)]
+    shapes = (
+        [(side, side), (side, side, 1)]
+        if network.channels == 1
+        else [(side, side, network.channels)]
+    )
     require(
         images.shape[1:] in shapes and len(images),
         f"the images are {images.shape}; resize them to [n, {', '.join(map(str, shapes[0]))}]",

@@ -55,7 +55,10 @@ def crop(images: Array, boxes: Array, *, size: int, shapes: Array | None = None)
     def taps(axis: int) -> Array:
         length, step = images.shape[axis + 1], boxes[:, 2, None, None] / size
         pixels = jnp.arange(length, dtype=jnp.float32)[None, None] + 0.5
-        centres = boxes[:, axis, None, None] + step * (jnp.arange(size, dtype=jnp.float32) + 0.5)[None, :, None]
+        centres = (
+            boxes[:, axis, None, None]
+            + step * (jnp.arange(size, dtype=jnp.float32) + 0.5)[None, :, None]
+        )
         end = length if shapes is None else shapes[:, axis, None, None].astype(jnp.float32)
         centres = jnp.clip(centres, 0, end)
         weights = jnp.maximum(1 - jnp.abs(pixels - centres) / jnp.maximum(step, 1), 0)

@@ -76,5 +76,7 @@ def check_writable(folder: PathLike) -> None:
         return
     path = Path(folder).absolute()
     nearest = next(place for place in (path, *path.parents) if place.exists())
-    require(nearest.is_dir(), f"{nearest} is a file, so {folder} cannot be a folder; choose another")
+    require(
+        nearest.is_dir(), f"{nearest} is a file, so {folder} cannot be a folder; choose another"
+    )
     require(os.access(nearest, os.W_OK), f"{nearest} cannot be written to; choose another folder")

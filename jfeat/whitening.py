@@ -67,7 +67,9 @@ def merge(a: Moments, b: Moments) -> Moments:
     weight = a.weight + b.weight
     share, step = b.weight / jnp.where(weight > 0, weight, 1), b.mean - a.mean
     within = a.covariance + share * (b.covariance - a.covariance)
-    return Moments(weight, a.mean + share * step, within + share * (1 - share) * jnp.outer(step, step))
+    return Moments(
+        weight, a.mean + share * step, within + share * (1 - share) * jnp.outer(step, step)
+    )
 
 
 def merge_over(local: Moments, axis: str) -> Moments:
@@ -94,7 +96,9 @@ def fit(
     """
     d = len(moments.mean)
     require(kind in ("pca", "zca"), f"kind is {kind!r}; choose 'pca' or 'zca'")
-    require(components is None or 1 <= components <= d, f"components is {components}; choose 1 to {d}")
+    require(
+        components is None or 1 <= components <= d, f"components is {components}; choose 1 to {d}"
+    )
     with jax.default_matmul_precision("float32"):  # TPUs build eigh from products
         variances, axes = jnp.linalg.eigh(moments.covariance)
     variances, axes = variances[::-1][:components], axes[:, ::-1][:, :components]

@@ -27,7 +27,9 @@ def jfeat_function(x: np.ndarray, shape: Shape, **options: Any) -> Fit:
     if jax.default_backend() != "cpu":
         rows = jax.device_put(x).block_until_ready()
         init = rows[: shape.k]
-    fit = functools.partial(fit_kmeans, key, rows, shape.k, objective=shape.objective, init=init, **options)
+    fit = functools.partial(
+        fit_kmeans, key, rows, shape.k, objective=shape.objective, init=init, **options
+    )
     return lambda iterations: jax.block_until_ready(fit(iterations=iterations).centroids)
 
 
@@ -36,8 +38,19 @@ def jfeat_command(x: np.memmap, shape: Shape) -> Fit:
 
     def fit(iterations: int) -> np.ndarray:
         with tempfile.TemporaryDirectory() as out:
-            options = f"--k {shape.k} --objective {shape.objective} --iterations {iterations} --init rows"
-            command = [sys.executable, "-m", "jfeat", "kmeans", str(x.filename), "--out", out, *options.split()]
+            options = (
+                f"--k {shape.k} --objective {shape.objective} --iterations {iterations} --init rows"
+            )
+            command = [
+                sys.executable,
+                "-m",
+                "jfeat",
+                "kmeans",
+                str(x.filename),
+                "--out",
+                out,
+                *options.split(),
+            ]
             subprocess.run(command, check=True, capture_output=True)
             return np.load(f"{out}/centroids.npy")
 
@@ -49,7 +62,13 @@ def faiss_kmeans(x: np.ndarray, shape: Shape, kind: str) -> Fit:
 
     def fit(iterations: int) -> np.ndarray:
         options = {"spherical": shape.objective == "spherical", "min_points_per_centroid": 1}
-        model = getattr(faiss, kind)(shape.d, shape.k, niter=iterations, max_points_per_centroid=shape.n // shape.k + 1, **options)
+        model = getattr(faiss, kind)(
+            shape.d,
+            shape.k,
+            niter=iterations,
+            max_points_per_centroid=shape.n // shape.k + 1,
+            **options,
+        )
         model.train(x)
         return model.centroids
 
@@ -60,7 +79,10 @@ def superkmeans(x: np.ndarray, shape: Shape, **options: Any) -> Fit:
     from superkmeans import SuperKMeans
 
     options |= {"hierarchical": False, "sampling_fraction": 1.0, "early_termination": False}
-    options |= {"max_points_per_cluster": shape.n // shape.k + 1, "angular": shape.objective == "spherical"}
+    options |= {
+        "max_points_per_cluster": shape.n // shape.k + 1,
+        "angular": shape.objective == "spherical",
+    }
     return lambda iterations: SuperKMeans(shape.k, shape.d, iters=iterations, **options).train(x)
 
 
@@ -68,7 +90,9 @@ def scikit_learn(x: np.ndarray, shape: Shape) -> Fit:
     from sklearn.cluster import KMeans
 
     options = {"init": "random", "n_init": 1, "tol": 0, "copy_x": False, "random_state": 0}
-    return lambda iterations: KMeans(shape.k, max_iter=iterations, **options).fit(x).cluster_centers_
+    return lambda iterations: (
+        KMeans(shape.k, max_iter=iterations, **options).fit(x).cluster_centers_
+    )
 
 
 def _on_torch(x: np.ndarray, run: Callable[[Any, int], Any]) -> Fit:
@@ -88,22 +112,36 @@ def flashlib(x: np.ndarray, shape: Shape, metric: str) -> Fit:
     from flashlib.primitives.kmeans import flash_kmeans
 
     k = shape.k
-    return _on_torch(x, lambda x, n: flash_kmeans(x, k, max_iters=n, metric=metric, init_centroids=x[None, :k].clone())[1])
+    return _on_torch(
+        x,
+        lambda x, n: flash_kmeans(
+            x, k, max_iters=n, metric=metric, init_centroids=x[None, :k].clone()
+        )[1],
+    )
 
 
 def flash_kmeans(x: np.ndarray, shape: Shape, metric: str) -> Fit:
     import flash_kmeans
 
     run, k = getattr(flash_kmeans, f"batch_kmeans_{metric}"), shape.k
-    return _on_torch(x, lambda x, n: run(x[None], k, max_iters=n, init_centroids=x[None, :k].clone())[1][0])
+    return _on_torch(
+        x, lambda x, n: run(x[None], k, max_iters=n, init_centroids=x[None, :k].clone())[1][0]
+    )
 
 
 def fastkmeans(x: np.ndarray, shape: Shape) -> Fit:
     """Its inner function, since `train` would send the rows from the host in every iteration."""
     from fastkmeans.kmeans import _kmeans_torch_double_chunked as run
 
-    options = {"tol": -1, "max_points_per_centroid": None, "use_triton": True, "chunk_size_data": 2**19}
-    return _on_torch(x, lambda x, n: run(x, x.square().sum(1), shape.k, x.device, max_iters=n, **options)[0])
+    options = {
+        "tol": -1,
+        "max_points_per_centroid": None,
+        "use_triton": True,
+        "chunk_size_data": 2**19,
+    }
+    return _on_torch(
+        x, lambda x, n: run(x, x.square().sum(1), shape.k, x.device, max_iters=n, **options)[0]
+    )
 
 
 P = functools.partial

@@ -8,7 +8,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-def _child(pipe: Connection, work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> None:
+def _child(
+    pipe: Connection, work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]
+) -> None:
     os.setpgid(0, 0)
     try:
         for report in work(*arguments):
@@ -17,10 +19,14 @@ def _child(pipe: Connection, work: Callable[..., Iterator[Any]], arguments: tupl
         pipe.send({"error": f"{type(error).__name__}: {error}"[:200]})
 
 
-def isolated(work: Callable[..., Iterator[Any]], *arguments: Any, limit: float, setup: float = 600) -> dict[str, Any]:
+def isolated(
+    work: Callable[..., Iterator[Any]], *arguments: Any, limit: float, setup: float = 600
+) -> dict[str, Any]:
     """The merged dicts that `work` yields. It has `setup` seconds for the first, `limit` for each other."""
     receive, send = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("spawn").Process(target=_child, args=(send, work, arguments))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_child, args=(send, work, arguments)
+    )
     process.start()
     send.close()
     result: dict[str, Any] = {}

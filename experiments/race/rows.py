@@ -31,7 +31,9 @@ def _blobs(shape: Shape) -> Iterator[np.ndarray]:
     def batch(key: jax.Array, centres: jax.Array) -> jax.Array:
         which, noise = jax.random.split(key)
         size = max(2**22 // shape.d, 1)
-        return scale * (jax.random.choice(which, centres, (size,)) + jax.random.normal(noise, (size, shape.d)))
+        return scale * (
+            jax.random.choice(which, centres, (size,)) + jax.random.normal(noise, (size, shape.d))
+        )
 
     for index in range(shape.n):
         yield np.asarray(batch(jax.random.key(index + 1), centres))
@@ -62,7 +64,10 @@ def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
         crops = jfeat.Crops(corpus)
     else:
         crops, first = _first_layer(corpus)
-        below, config = below.stack(first), jfeat.Config().with_layer(1, components=shape.d).layers[1]
+        below, config = (
+            below.stack(first),
+            jfeat.Config().with_layer(1, components=shape.d).layers[1],
+        )
     whitener = layers.fit_whitener(crops, below, config)
     rows = features.Features(crops, below, layers.field_of(config), 2 * shape.n, whitener)
     for index in range(rows.batches):
@@ -77,7 +82,11 @@ def write(shape: Shape, corpus: Sequence[str], path: Path, dtype: str) -> None:
     from jfeat.kmeans.matching import canonical
 
     out = np.lib.format.open_memmap(path, "w+", dtype, (shape.n, shape.d))
-    ready = jax.jit(lambda x: canonical(x, "spherical" if shape.objective == "spherical" else "euclidean").astype(dtype))
+    ready = jax.jit(
+        lambda x: canonical(
+            x, "spherical" if shape.objective == "spherical" else "euclidean"
+        ).astype(dtype)
+    )
     order, done, size = np.random.default_rng(0).permutation(shape.n), 0, 0
     for x in _blobs(shape) if shape.kind == "blobs" else _from_corpus(shape, tuple(corpus)):
         count, size = min(len(x), shape.n - done), max(size, 1 << (len(x) - 1).bit_length())
@@ -92,7 +101,11 @@ def judge(shape: Shape, rows: Path, centroids: Path) -> float:
     from jfeat import kmeans
 
     x = np.load(rows, mmap_mode="r")[: min(2**18, max(2**46 // (shape.k * shape.d * 16), 1024))]
-    return float(np.asarray(kmeans.assign(np.load(centroids), x, objective=shape.objective).scores, np.float64).mean())  # type: ignore[arg-type]
+    return float(
+        np.asarray(
+            kmeans.assign(np.load(centroids), x, objective=shape.objective).scores, np.float64
+        ).mean()
+    )  # type: ignore[arg-type]
 
 
 def matrix_rates() -> dict[str, float]:
@@ -108,7 +121,10 @@ def matrix_rates() -> dict[str, float]:
     for dtype in ("float32", "bfloat16", "int8"):
         found = []
         for m, d, k in ((1024, 2048, 4096), (2048, 4096, 2048)) if cpu else ((8192, 8192, 8192),):
-            a, b = ((30 * jax.random.normal(jax.random.key(0), s)).astype(dtype) for s in ((m, d), (d, k) if cpu else (k, d)))
+            a, b = (
+                (30 * jax.random.normal(jax.random.key(0), s)).astype(dtype)
+                for s in ((m, d), (d, k) if cpu else (k, d))
+            )
             run = jax.jit(product if cpu else lambda a, b: product(a, b.T))
             seconds = timeit.repeat(lambda: run(a, b).block_until_ready(), number=1, repeat=10)  # noqa: B023
             found.append(2 * m * d * k / min(seconds))

@@ -30,7 +30,10 @@ def walk(folder: str, faults: list[tuple[str, str]]) -> list[str]:
     for root, folders, names in os.walk(folder, onerror=complain, followlinks=True):
         fresh = []
         for name in sorted(folders):
-            if not hidden(name) and (real := os.path.realpath(os.path.join(root, name))) not in seen:
+            if (
+                not hidden(name)
+                and (real := os.path.realpath(os.path.join(root, name))) not in seen
+            ):
                 seen.add(real)
                 fresh.append(name)
         folders[:] = fresh
@@ -82,4 +85,6 @@ def tar(path: str) -> Source:
             # A compressed archive can only be read forwards.
             yield from attempt(read, sorted(numbers, key=places.__getitem__))
 
-    return Source([f"{path}/{name}" for name in names], stamp_of(path), lambda n: in_jobs(items(n)), faults)
+    return Source(
+        [f"{path}/{name}" for name in names], stamp_of(path), lambda n: in_jobs(items(n)), faults
+    )

@@ -18,7 +18,17 @@ SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png gif bmp tif tiff webp avif ppm pgm pbm pnm jp2 heic heif".split()
 )
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")  # none runs code
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "GIF",
+    "BMP",
+    "TIFF",
+    "WEBP",
+    "AVIF",
+    "PPM",
+    "JPEG2000",
+)  # none runs code
 
 _T = Image.Transpose
 _UPRIGHT = {
@@ -73,7 +83,9 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
         array = array.transpose(1, 2, 0)
     usable = array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4))
-    require(usable, f"an array of shape {array.shape} is not an image; give [h, w] or [h, w, channels]")
+    require(
+        usable, f"an array of shape {array.shape} is not an image; give [h, w] or [h, w, channels]"
+    )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
@@ -88,12 +100,16 @@ def _open(raw: Any) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=_FORMATS)
     except Image.UnidentifiedImageError:
-        raise InputError("it is not in an image format that Pillow reads; convert it to JPEG or PNG") from None
+        raise InputError(
+            "it is not in an image format that Pillow reads; convert it to JPEG or PNG"
+        ) from None
     except Image.DecompressionBombError:
         raise InputError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
     if image.width * image.height > MOST_PIXELS:
         image.close()
-        raise InputError(f"it is {image.width:,} x {image.height:,}, and the limit is {MOST_PIXELS:,} pixels")
+        raise InputError(
+            f"it is {image.width:,} x {image.height:,}, and the limit is {MOST_PIXELS:,} pixels"
+        )
     return image
 
 
@@ -106,7 +122,9 @@ def _as_shown(image: Image.Image, mode: str) -> Image.Image:
         image = Image.fromarray(np.where(clear, np.uint8(255), to_bytes(values, white)))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        image = (
+            ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        )
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
@@ -114,7 +132,9 @@ def _as_shown(image: Image.Image, mode: str) -> Image.Image:
 
 def _fitted(size: tuple[int, int], geometry: Geometry) -> tuple[float, tuple[int, int]]:
     """A thumbnail's scale and size. A very long image loses its ends."""
-    scale = max(min(1, geometry.short / min(size), geometry.long / max(size)), geometry.least / min(size))
+    scale = max(
+        min(1, geometry.short / min(size), geometry.long / max(size)), geometry.least / min(size)
+    )
     width, height = (min(round(side * scale), geometry.long) for side in size)
     return scale, (width, height)
 
@@ -137,8 +157,16 @@ def _decode(raw: Any, channels: int, geometry: Geometry | None) -> tuple[np.ndar
         image = _as_shown(opened, mode)
         if image.size != size:
             right, bottom = drafted[1][2:] if drafted else image.size
-            x = max(1 - size[0] / (width * scale), 0) * right / 2 if width * scale > size[0] + 1 else 0
-            y = max(1 - size[1] / (height * scale), 0) * bottom / 2 if height * scale > size[1] + 1 else 0
+            x = (
+                max(1 - size[0] / (width * scale), 0) * right / 2
+                if width * scale > size[0] + 1
+                else 0
+            )
+            y = (
+                max(1 - size[1] / (height * scale), 0) * bottom / 2
+                if height * scale > size[1] + 1
+                else 0
+            )
             box = (x, y, right - x, bottom - y)
             image = image.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=3)
         return np.asarray(image if turn is None else image.transpose(turn)), scale > 1
@@ -151,7 +179,9 @@ def thumbnail(raw: Any, geometry: Geometry) -> tuple[np.ndarray, bool]:
 
 def reason(error: BaseException) -> str:
     """One line on why something could not be read."""
-    return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split())
+    return " ".join(
+        (getattr(error, "strerror", None) or str(error) or type(error).__name__).split()
+    )
 
 
 def read_image(path: str | os.PathLike[str], *, colour: bool = False) -> np.ndarray:

@@ -35,14 +35,23 @@ def indexable(items: Any, name: str, stamp: str | None = None, key: str = "image
     count = len(items)
     if hasattr(items, "shape"):
         shape = tuple(items.shape)
-        require(len(shape) in (3, 4), f"{name} has shape {shape}; give images as [n, h, w] or [n, h, w, c]")
-        require(len(shape) == 4 or shape[2] > 4, f"{name} has shape {shape}, like one image; add a first axis")
+        require(
+            len(shape) in (3, 4),
+            f"{name} has shape {shape}; give images as [n, h, w] or [n, h, w, c]",
+        )
+        require(
+            len(shape) == 4 or shape[2] > 4,
+            f"{name} has shape {shape}, like one image; add a first axis",
+        )
     spread = np.linspace(0, count - 1, min(count, 64)).astype(int).tolist()
     sample = (raw for _, raw in attempt(lambda i: _image_of(items[i], key), spread))
     ends = [
         np.array([raw.min(), raw.max()])
         for raw in sample
-        if isinstance(raw, np.ndarray) and raw.size and raw.dtype.kind in "biuf" and np.isfinite(raw).all()
+        if isinstance(raw, np.ndarray)
+        and raw.size
+        and raw.dtype.kind in "biuf"
+        and np.isfinite(raw).all()
     ]
     try:
         white = white_level(np.concatenate(ends)) if ends else 255
@@ -53,7 +62,9 @@ def indexable(items: Any, name: str, stamp: str | None = None, key: str = "image
         raw = _image_of(items[number], key)
         return to_bytes(raw, white) if isinstance(raw, np.ndarray) else raw
 
-    return Source([f"{name}[{i}]" for i in range(count)], stamp, lambda n: in_jobs(attempt(read, n)))
+    return Source(
+        [f"{name}[{i}]" for i in range(count)], stamp, lambda n: in_jobs(attempt(read, n))
+    )
 
 
 def npy(path: str) -> Source:
@@ -73,9 +84,13 @@ def tfds(spec: str) -> Source:
             builder = read_only_builder.builder_from_files(name)
     except (tensorflow_datasets.core.DatasetNotFoundError, ValueError, OSError):
         command = f"tfds build {shlex.quote(name)} --file_format=array_record"
-        raise InputError(f"{spec} is not prepared; download and prepare it with: {command}") from None
+        raise InputError(
+            f"{spec} is not prepared; download and prepare it with: {command}"
+        ) from None
     info, split = builder.info, split or "train"
-    keys = [k for k, v in info.features.items() if isinstance(v, tensorflow_datasets.features.Image)]
+    keys = [
+        k for k, v in info.features.items() if isinstance(v, tensorflow_datasets.features.Image)
+    ]
     require(keys, f"{spec} has no image among its features {list(info.features)}")
     key = "image" if "image" in keys else keys[0]
     try:
@@ -83,7 +98,11 @@ def tfds(spec: str) -> Source:
         items = builder.as_data_source(split=split, decoders=decoders)
     except NotImplementedError:
         command = f"tfds build {shlex.quote(info.name)} --file_format=array_record --overwrite"
-        raise InputError(f"{spec} is in a format that needs TensorFlow; prepare it with: {command}") from None
+        raise InputError(
+            f"{spec} is in a format that needs TensorFlow; prepare it with: {command}"
+        ) from None
     except (KeyError, ValueError):
-        raise InputError(f"{spec} has no split {split!r}; add @ and one of {list(info.splits)}") from None
+        raise InputError(
+            f"{spec} has no split {split!r}; add @ and one of {list(info.splits)}"
+        ) from None
     return indexable(items, spec, stamp_of(f"{builder.data_dir}/dataset_info.json"), key)

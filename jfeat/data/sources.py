@@ -25,7 +25,9 @@ def digest(texts: Iterable[str]) -> str:
 class Manifest:
     """The images of some sources, numbered in a stable order. Nothing is decoded yet."""
 
-    def __init__(self, specs: list[str], given: dict[str, list[Source]], faults: list[tuple[str, str]]) -> None:
+    def __init__(
+        self, specs: list[str], given: dict[str, list[Source]], faults: list[tuple[str, str]]
+    ) -> None:
         self.specs = specs  # the paths and TFDS names that were given
         self.given = list(given)
         self.counts = [sum(len(source.names) for source in parts) for parts in given.values()]
@@ -78,7 +80,9 @@ def _folder(path: str, frame_rate: float, faults: list[tuple[str, str]]) -> list
             found += filter(None, [_container(other, frame_rate)])
         except InputError as error:
             faults.append((other, str(error)))
-    hint = faults[known][1] if len(faults) > known else "give one with JPEG, PNG or other image files"
+    hint = (
+        faults[known][1] if len(faults) > known else "give one with JPEG, PNG or other image files"
+    )
     require(any(source.names for source in found), f"the folder {path} holds no images; {hint}")
     return found
 
@@ -87,7 +91,10 @@ def _named(spec: str, frame_rate: float, faults: list[tuple[str, str]]) -> list[
     if spec.startswith("tfds:"):
         return [indexed.tfds(spec)]
     if "://" in spec:
-        require(spec.lower().endswith(files.TAR_SUFFIXES), f"{spec} is remote, where only tars can be read")
+        require(
+            spec.lower().endswith(files.TAR_SUFFIXES),
+            f"{spec} is remote, where only tars can be read",
+        )
         return [files.tar(spec)]
     require(os.path.exists(spec), f"{spec} does not exist; give {KINDS}")
     if os.path.isdir(spec):
@@ -122,7 +129,9 @@ def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
     specs = sorted(remote | {os.path.abspath(os.path.expanduser(spec)) for spec in named - remote})
     found: dict[str, list[Source]] = {}
     faults: list[tuple[str, str]] = []
-    for loose, run in itertools.groupby(specs, lambda spec: _is_image(spec) and os.path.isfile(spec)):
+    for loose, run in itertools.groupby(
+        specs, lambda spec: _is_image(spec) and os.path.isfile(spec)
+    ):
         paths = list(run)
         if loose:  # as from a shell's *.jpg: one bad file among them is skipped
             more = f" and {len(paths) - 1} more" if paths[1:] else ""
@@ -131,7 +140,10 @@ def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
             found |= {spec: _named(spec, frame_rate, faults) for spec in paths}
     for item in (s for s in sources if not isinstance(s, str | os.PathLike)):
         name = f"<{type(item).__name__} {len(found)}>"
-        require(hasattr(item, "__len__") and hasattr(item, "__getitem__"), f"{name} has no length and items")
+        require(
+            hasattr(item, "__len__") and hasattr(item, "__getitem__"),
+            f"{name} has no length and items",
+        )
         require(len(item), f"{name} is empty")
         found[name] = [indexed.indexable(item, name)]
     return Manifest(specs, found, faults)

@@ -47,7 +47,12 @@ def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry) -> _Decode
     done: _Decoded = []
     for number, raw in job:
         try:
-            done.append((offset + number, str(raw) if isinstance(raw, Exception) else thumbnail(raw, geometry)))
+            done.append(
+                (
+                    offset + number,
+                    str(raw) if isinstance(raw, Exception) else thumbnail(raw, geometry),
+                )
+            )
         except Exception as error:  # decoders raise many kinds
             done.append((offset + number, reason(error)))
     return done
@@ -55,11 +60,19 @@ def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry) -> _Decode
 
 def _decode(manifest: Manifest, numbers: np.ndarray, geometry: Geometry) -> Iterator[_Decoded]:
     prefer = "processes" if len(numbers) >= _WORTH_PROCESSES else "threads"
-    pool = joblib.Parallel(-1, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+    pool = joblib.Parallel(
+        -1, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=None
+    )
     return pool(joblib.delayed(_decode_job)(*job, geometry) for job in manifest.jobs(numbers))
 
 
-def _write(folder: Path, manifest: Manifest, numbers: np.ndarray, geometry: Geometry, tick: Callable[[int], object]) -> None:
+def _write(
+    folder: Path,
+    manifest: Manifest,
+    numbers: np.ndarray,
+    geometry: Geometry,
+    tick: Callable[[int], object],
+) -> None:
     canvas = np.zeros((geometry.short, geometry.long, geometry.channels), np.uint8)
     needed, free = len(numbers) * canvas.nbytes, shutil.disk_usage(folder).free
     require(
@@ -81,7 +94,9 @@ def _write(folder: Path, manifest: Manifest, numbers: np.ndarray, geometry: Geom
                 (pixels, grew), row = result, row_of[number]
                 h, w = pixels.shape[:2]
                 canvas[:] = 0
-                canvas[: min(h, w), : max(h, w)] = np.atleast_3d(pixels if h <= w else pixels.swapaxes(0, 1))
+                canvas[: min(h, w), : max(h, w)] = np.atleast_3d(
+                    pixels if h <= w else pixels.swapaxes(0, 1)
+                )
                 if os.pwrite(file.fileno(), canvas.data, row * canvas.nbytes) < canvas.nbytes:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
                 table[row], enlarged = (h, w, zlib.crc32(canvas.data)), enlarged + grew

@@ -18,10 +18,14 @@ def _container(path: str) -> Any:
     try:
         import av
     except ImportError:
-        raise InputError(f"{path} is a video; install jfeat's video extra, or: pip install av") from None
+        raise InputError(
+            f"{path} is a video; install jfeat's video extra, or: pip install av"
+        ) from None
     # A playlist posing as a video must not lead to other files or hosts.
     formats = "mov,matroska,avi,mpeg,mpegts,asf"
-    return av.open(f"file:{path}", container_options={"format_whitelist": formats}, metadata_errors="ignore")
+    return av.open(
+        f"file:{path}", container_options={"format_whitelist": formats}, metadata_errors="ignore"
+    )
 
 
 @dataclasses.dataclass

@@ -11,7 +11,16 @@ from jax import Array, lax
 from jfeat.arrays import pmax
 from jfeat.kernels.types import Codebook, Kernel, Match, Metric, Precision
 
-__all__ = ["Codebook", "Kernel", "Match", "Metric", "Precision", "default_kernel", "prepare", "search"]
+__all__ = [
+    "Codebook",
+    "Kernel",
+    "Match",
+    "Metric",
+    "Precision",
+    "default_kernel",
+    "prepare",
+    "search",
+]
 
 
 def default_kernel(precision: Precision, device: Any = None) -> Kernel:

@@ -75,7 +75,9 @@ def _full(value: float, dtype: Any) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS, LANES), value, dtype), plgpu.Layout.WGMMA)
 
 
-def _fold_packed(slices: list[Array], first: Array, best: Array, where: Array) -> tuple[Array, Array]:
+def _fold_packed(
+    slices: list[Array], first: Array, best: Array, where: Array
+) -> tuple[Array, Array]:
     """Integer scores carry their slice in the low bits: one multiply-add and one max each."""
     low = 2**SLICE_BITS - 1
     top = functools.reduce(jnp.maximum, [s * (low + 1) + (low - j) for j, s in enumerate(slices)])
@@ -84,7 +86,9 @@ def _fold_packed(slices: list[Array], first: Array, best: Array, where: Array) -
     return jnp.maximum(score, best), jnp.where(better, first + low - (top & low), where)
 
 
-def _fold_plain(slices: list[Array], first: Array, best: Array, where: Array) -> tuple[Array, Array]:
+def _fold_plain(
+    slices: list[Array], first: Array, best: Array, where: Array
+) -> tuple[Array, Array]:
     where = where - first  # so that each slice's number is a constant
     for j, score in enumerate(slices):
         best, where = jnp.maximum(score, best), jnp.where(score > best, _full(j, jnp.int32), where)
@@ -106,7 +110,9 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
     packed = integer and not biased and d <= PACKABLE
     shared = "pair" if t.cluster > 1 else None
 
-    def body(x: Any, codes: Any, scale: Any, bias: Any, labels: Any, scores: Any, *scratch: Any) -> None:
+    def body(
+        x: Any, codes: Any, scale: Any, bias: Any, labels: Any, scores: Any, *scratch: Any
+    ) -> None:
         x_ring, code_ring, x_ready, ready, spent = scratch
         group = lax.axis_index("worker")
         part = lax.axis_index("group") * together + lax.rem(lax.axis_index("block"), together)
@@ -118,7 +124,9 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
         def copy() -> None:
             plgpu.set_max_registers(24, action="decrease")
             for j in range(steps * t.resident):
-                plgpu.copy_gmem_to_smem(x.at[own_rows, pl.ds(j * depth, depth)], x_ring.at[j], x_ready)
+                plgpu.copy_gmem_to_smem(
+                    x.at[own_rows, pl.ds(j * depth, depth)], x_ring.at[j], x_ready
+                )
 
             @pl.loop(0, tiles * steps)
             def _(i: Array) -> None:
@@ -198,14 +206,21 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
     found = plgpu.kernel(
         body,
         out_type=[
-            jax.ShapeDtypeStruct((groups * together, padded), kind, manual_axis_type=varying_axes((rows, book))) for kind in (jnp.int32, jnp.float32)
+            jax.ShapeDtypeStruct(
+                (groups * together, padded), kind, manual_axis_type=varying_axes((rows, book))
+            )
+            for kind in (jnp.int32, jnp.float32)
         ],
         scratch_types=[
-            plgpu.SMEM((steps if t.resident else stages, height, depth), rows.dtype, transforms=swizzle),
+            plgpu.SMEM(
+                (steps if t.resident else stages, height, depth), rows.dtype, transforms=swizzle
+            ),
             plgpu.SMEM((stages, t.columns, depth), rows.dtype, transforms=swizzle),
             plgpu.Barrier(num_arrivals=steps),
             plgpu.Barrier(num_arrivals=1 if t.resident else 2, num_barriers=stages),
-            plgpu.ClusterBarrier(collective_axes=(shared,), **consumed) if shared else plgpu.Barrier(**consumed),
+            plgpu.ClusterBarrier(collective_axes=(shared,), **consumed)
+            if shared
+            else plgpu.Barrier(**consumed),
         ],
         grid=(groups, padded // (height * t.cluster) * together),  # only the last may be long
         grid_names=("group", "block"),
@@ -216,5 +231,10 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
         ),
-    )(pad_rows(rows, padded), book.codes, pad_rows(row_scale, padded), book.bias if biased else row_scale)
+    )(
+        pad_rows(rows, padded),
+        book.codes,
+        pad_rows(row_scale, padded),
+        book.bias if biased else row_scale,
+    )
     return best_of_blocks(Match(found[0][:, :n], found[1][:, :n]), span)

@@ -50,7 +50,9 @@ def by_sorting(totals: Sequence[Array], labels: Array, terms: Terms) -> list[Arr
         lambda level: level[1].max() > 1, lambda level: climb(level, rows), climb(level, rows)
     )
     at = jnp.cumsum(lengths) - 1
-    return [t + jnp.where(lengths[:, None] > 0, s[at], 0) for t, s in zip(totals, sums, strict=True)]
+    return [
+        t + jnp.where(lengths[:, None] > 0, s[at], 0) for t, s in zip(totals, sums, strict=True)
+    ]
 
 
 _Level = tuple[list[Array], Array]  # rows in label order, and how many each label has
@@ -65,7 +67,10 @@ def _shorten(read: Terms, lengths: Array, rows: int) -> _Level:
     start = (ends - lengths - (run_ends - runs) * RUN)[owner] + slots * RUN
     start, left = lax.optimization_barrier((start, ends[owner] - start))
     steps = [
-        [jnp.where((j < left)[:, None], term, 0) for term in read(jnp.where(j < left, start + j, 0))]
+        [
+            jnp.where((j < left)[:, None], term, 0)
+            for term in read(jnp.where(j < left, start + j, 0))
+        ]
         for j in range(RUN)
     ]
     return [functools.reduce(jnp.add, column) for column in zip(*steps, strict=True)], runs

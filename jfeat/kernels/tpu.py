@@ -27,13 +27,17 @@ def arrange(book: Codebook) -> Codebook:
     """Pad codes to whole tiles, and make the bias a column."""
     k = round_up(book.k, even_tile(book.k, COLUMNS, LANES))
     bias = None if book.bias is None else pad_rows(book.bias, k, repeat_first=True)[:, None]
-    return dataclasses.replace(book, codes=pad_rows(_pad_depth(book.codes), k, repeat_first=True), bias=bias)
+    return dataclasses.replace(
+        book, codes=pad_rows(_pad_depth(book.codes), k, repeat_first=True), bias=bias
+    )
 
 
 def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
     rows = _pad_depth(rows)
     (n, d), k = rows.shape, len(book.codes)
-    height, columns, depth = (even_tile(*sizes, LANES) for sizes in ((n, ROWS), (k, COLUMNS), (d, DEPTH)))
+    height, columns, depth = (
+        even_tile(*sizes, LANES) for sizes in ((n, ROWS), (k, COLUMNS), (d, DEPTH))
+    )
     padded, summed = round_up(n, height), jnp.int32 if rows.dtype == jnp.int8 else jnp.float32
 
     def body(x: Any, codes: Any, scale: Any, bias: Any, labels: Any, best: Any, dots: Any) -> None:
@@ -58,7 +62,11 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
             scores = jnp.abs(scores) if book.absolute else scores
             top = scores.max(axis=0, keepdims=True)
             index = lax.broadcasted_iota(jnp.int32, scores.shape, 0).astype(jnp.float32)
-            first = jnp.where(scores == top, index, columns).min(axis=0, keepdims=True).astype(jnp.int32)
+            first = (
+                jnp.where(scores == top, index, columns)
+                .min(axis=0, keepdims=True)
+                .astype(jnp.int32)
+            )
             labels[...] = jnp.where(top > best[...], tile * columns + first, labels[...])
             best[...] = jnp.maximum(top, best[...])
 
@@ -84,6 +92,8 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
         ],
         out_specs=[by_row, by_row],
         scratch_shapes=[pltpu.VMEM((columns, height), summed)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary", "arbitrary")
+        ),
     )(*operands)
     return Match(labels[0, :n], scores[0, :n])

@@ -97,7 +97,9 @@ def _run(
         parts.append((found[0][overlap:], found[1][overlap:]) if overlap else found)
     ranked, scored = (np.concatenate(part) for part in zip(*parts, strict=True))
     bad = ~np.isfinite(scored.reshape(n, -1)[:, 0])
-    require(not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it")
+    require(
+        not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it"
+    )
     sizes = np.bincount(ranked.reshape(n, -1)[:, 0], minlength=k).astype(np.int32)
     return Assignment(*jax.device_put((ranked, scored, sizes)))
 
@@ -114,7 +116,9 @@ def assign(
     >>> assign([[0.0], [6.0]], [[1.0], [3.0], [10.0]], objective="euclidean").labels.tolist()
     [0, 0, 1]
     """
-    return _run(functools.partial(_best_one, model_axis=model_axis), centroids, x, objective, model_axis)
+    return _run(
+        functools.partial(_best_one, model_axis=model_axis), centroids, x, objective, model_axis
+    )
 
 
 def top(centroids: Any, x: Any, m: int, *, objective: Objective) -> Assignment:

@@ -126,7 +126,11 @@ def statistics(
     total = empty(*centroids.shape)
     if len(x):
         dictionary = matching.prepare(
-            centroids, objective=objective, precision=precision, kernel=kernel, model_axis=model_axis
+            centroids,
+            objective=objective,
+            precision=precision,
+            kernel=kernel,
+            model_axis=model_axis,
         )
         total = accumulate(total, dictionary, x, weights, model_axis=model_axis)
     return psum(total, data_axis)
@@ -227,6 +231,12 @@ def step(
     """
     shared: dict[str, Any] = {"objective": objective, "model_axis": model_axis}
     total = statistics(
-        centroids, x, weights=weights, precision=precision, kernel=kernel, data_axis=data_axis, **shared
+        centroids,
+        x,
+        weights=weights,
+        precision=precision,
+        kernel=kernel,
+        data_axis=data_axis,
+        **shared,
     )
     return update(key, centroids, total, damping=damping, orient=orient, **shared)

@@ -74,7 +74,9 @@ def plus_plus(
         drawn = _draw(key, jnp.where(wanted.max() > 0, wanted, odds), candidates)
         labels, left = nearest(drawn)
         gains = odds * jnp.maximum(loss - left, 0)
-        (gain,) = segments.add([jnp.zeros((candidates, 1), jnp.float32)], labels, lambda at: [gains[at][..., None]])
+        (gain,) = segments.add(
+            [jnp.zeros((candidates, 1), jnp.float32)], labels, lambda at: [gains[at][..., None]]
+        )
         chosen = drawn[lax.top_k(gain[:, 0], keep)[1]]
         return jnp.minimum(loss, nearest(chosen)[1]), chosen
 

@@ -23,7 +23,9 @@ def linear_svm(x: Array, labels: Array, *, c: float, steps: int = 200) -> tuple[
 
     def loss(params: tuple[Array, Array]) -> Array:
         w, b = params
-        return jnp.square(optax.hinge_loss(matmul(x, w) + b, signs)).mean() + jnp.square(w).sum() / (2 * c * len(x))
+        return jnp.square(optax.hinge_loss(matmul(x, w) + b, signs)).mean() + jnp.square(
+            w
+        ).sum() / (2 * c * len(x))
 
     solver = optax.lbfgs()
 
@@ -44,7 +46,9 @@ def linear_svm(x: Array, labels: Array, *, c: float, steps: int = 200) -> tuple[
 def svm_responses(patches: ProbeSet, c: float = 0.01) -> np.ndarray:
     """[n, 1] on the reporting half, from an SVM on the other half's normalised, whitened pixels."""
     (train, labels), (test, _) = patches.half(0), patches.half(1)
-    x, held = (whitening.normalize(jnp.asarray(a.reshape(len(a), -1)), eps=10.0) for a in (train, test))
+    x, held = (
+        whitening.normalize(jnp.asarray(a.reshape(len(a), -1)), eps=10.0) for a in (train, test)
+    )
     whitener = whitening.fit(whitening.moments(x), eps=0.1)
     w, b = linear_svm(whitening.apply(whitener, x), labels, c=c)
     return np.asarray(matmul(whitening.apply(whitener, held), w) + b)[:, None]
@@ -53,5 +57,13 @@ def svm_responses(patches: ProbeSet, c: float = 0.01) -> np.ndarray:
 def whole_patch_config(config: Config) -> Config:
     """One layer with the top layer's cells and crops, straight on the pixels of a whole crop."""
     top = config.layers[-1]
-    layer = LayerConfig(size=config.crop, cells=top.cells, crops=top.crops, activation="linear", groups=1, min_members=1, seeds=1)
+    layer = LayerConfig(
+        size=config.crop,
+        cells=top.cells,
+        crops=top.crops,
+        activation="linear",
+        groups=1,
+        min_members=1,
+        seeds=1,
+    )
     return dataclasses.replace(config, layers=(layer,))

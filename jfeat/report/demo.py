@@ -21,7 +21,9 @@ CONFIG = (
 )
 
 
-def _scene(rng: np.random.Generator, photos: list[Image.Image], size: tuple[int, int]) -> Image.Image:
+def _scene(
+    rng: np.random.Generator, photos: list[Image.Image], size: tuple[int, int]
+) -> Image.Image:
     photo = photos[rng.integers(len(photos))]
     scale = rng.uniform(1, min(photo.width / size[0], photo.height / size[1]))
     width, height = scale * size[0], scale * size[1]
@@ -38,14 +40,23 @@ def pictures() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Unlabelled scenes, half of them with a face; held-out faces; and scenes without one."""
     rng = np.random.default_rng(0)
     photos = [Image.fromarray(getattr(skimage.data, name)()).convert("L") for name in PHOTOS]
-    faces = [Image.fromarray(np.rint(255 * face).astype(np.uint8)) for face in skimage.data.lfw_subset()[:100]]
+    faces = [
+        Image.fromarray(np.rint(255 * face).astype(np.uint8))
+        for face in skimage.data.lfw_subset()[:100]
+    ]
     scenes = []
     for index in range(4000):
         scene, side = _scene(rng, photos, (80, 60)), int(rng.integers(36, 56))
         at = int(rng.integers(80 - side)), int(rng.integers(60 - side))
-        scenes.append(_pasted(scene, faces[rng.integers(50)], side, at) if index % 2 else np.asarray(scene))
+        scenes.append(
+            _pasted(scene, faces[rng.integers(50)], side, at) if index % 2 else np.asarray(scene)
+        )
     positives = [_pasted(_scene(rng, photos, (64, 64)), face, 40, (12, 12)) for face in faces[50:]]
-    return np.stack(scenes), np.stack(positives), np.stack([_scene(rng, photos, (80, 60)) for _ in range(54)])
+    return (
+        np.stack(scenes),
+        np.stack(positives),
+        np.stack([_scene(rng, photos, (80, 60)) for _ in range(54)]),
+    )
 
 
 def run_demo(out: storage.PathLike) -> str:

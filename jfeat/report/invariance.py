@@ -29,7 +29,10 @@ STEPS = {
 def _turn(canvas: Array, shapes: Array, degrees: float) -> Array:
     def one(picture: Array, shape: Array) -> Array:
         centre, angle = (shape - 1) / 2, jnp.radians(degrees)
-        y, x = (grid - c for grid, c in zip(jnp.indices(picture.shape[:2], jnp.float32), centre, strict=True))
+        y, x = (
+            grid - c
+            for grid, c in zip(jnp.indices(picture.shape[:2], jnp.float32), centre, strict=True)
+        )
         turned = (y * jnp.cos(angle) + x * jnp.sin(angle), x * jnp.cos(angle) - y * jnp.sin(angle))
         at = [jnp.clip(t + c, 0, 2 * c) for t, c in zip(turned, centre, strict=True)]
         return jax.vmap(lambda plane: map_coordinates(plane, at, order=1), 2, 2)(picture)
@@ -45,8 +48,13 @@ def moved(pictures: Pictures, which: np.ndarray, fill: float = FILL) -> dict[str
         [pictures.framed(fill, shift=(step / pictures.size, 0)) for step in down],
         [pictures.framed(fill, zoom=2**step) for step in octaves],
     ]
-    turned = [pictures.cut([pictures.framed(fill)], which, functools.partial(_turn, degrees=a)) for a in angles]
-    return dict(zip(STEPS, [*(pictures.cut(b, which) for b in boxes), np.concatenate(turned)], strict=True))
+    turned = [
+        pictures.cut([pictures.framed(fill)], which, functools.partial(_turn, degrees=a))
+        for a in angles
+    ]
+    return dict(
+        zip(STEPS, [*(pictures.cut(b, which) for b in boxes), np.concatenate(turned)], strict=True)
+    )
 
 
 def half_width(steps: np.ndarray, response: np.ndarray) -> float:
@@ -56,10 +64,14 @@ def half_width(steps: np.ndarray, response: np.ndarray) -> float:
     low, peak = np.flatnonzero(curve < curve.max() / 2), curve.argmax()
     if curve.max() <= 0:
         return 0.0
-    return float(fine[low[low > peak].min(initial=len(fine) - 1)] - fine[low[low < peak].max(initial=0)])
+    return float(
+        fine[low[low > peak].min(initial=len(fine) - 1)] - fine[low[low < peak].max(initial=0)]
+    )
 
 
-def curves(cells: Callable[[np.ndarray], np.ndarray], objects: dict[str, np.ndarray], clutter: np.ndarray) -> list[dict[str, Any]]:
+def curves(
+    cells: Callable[[np.ndarray], np.ndarray], objects: dict[str, np.ndarray], clutter: np.ndarray
+) -> list[dict[str, Any]]:
     """For each column of `cells(patches)`: its mean response above that to clutter, and its
     average precision against the clutter, at every step."""
     background = cells(clutter)
@@ -67,7 +79,9 @@ def curves(cells: Callable[[np.ndarray], np.ndarray], objects: dict[str, np.ndar
     for name, series in objects.items():
         responses = cells(np.concatenate(series)).reshape(*series.shape[:2], -1)
         labels = np.arange(series.shape[1] + len(clutter)) < series.shape[1]
-        scores = np.stack([metrics.average_precision(np.vstack([step, background]), labels) for step in responses])
+        scores = np.stack(
+            [metrics.average_precision(np.vstack([step, background]), labels) for step in responses]
+        )
         above = responses.mean(axis=1) - background.mean(axis=0)
         for cell, entry in enumerate(found):
             entry[name] = {
@@ -78,7 +92,9 @@ def curves(cells: Callable[[np.ndarray], np.ndarray], objects: dict[str, np.ndar
     return found
 
 
-def shift_tolerance(network: Network, members: np.ndarray, images: np.ndarray, most: int = 3) -> np.ndarray:
+def shift_tolerance(
+    network: Network, members: np.ndarray, images: np.ndarray, most: int = 3
+) -> np.ndarray:
     """[groups, most + 1]: the share of a first-layer group's response, above its mean, that is left
     when its best 1% of patches move by 0 to `most` pixels, averaged over the four directions."""
     layer = network.layers[0]
@@ -86,13 +102,24 @@ def shift_tolerance(network: Network, members: np.ndarray, images: np.ndarray, m
     one = Network((layer,), size, network.channels)
 
     def at(down: int, across: int) -> np.ndarray:
-        window = images[:, middle + down : middle + down + size, middle + across : middle + across + size]
-        return np.asarray(respond(layer, jax.jit(whitened, static_argnums=2)(one, window, 0), members))
+        window = images[
+            :, middle + down : middle + down + size, middle + across : middle + across + size
+        ]
+        return np.asarray(
+            respond(layer, jax.jit(whitened, static_argnums=2)(one, window, 0), members)
+        )
 
     still = at(0, 0)
     best, mean = still >= np.quantile(still, 0.99, axis=0), still.mean(axis=0)
     left = [
-        np.mean([at(s * y, s * x).mean(axis=0, where=best) for y, x in ((0, 1), (0, -1), (1, 0), (-1, 0))], axis=0) - mean
+        np.mean(
+            [
+                at(s * y, s * x).mean(axis=0, where=best)
+                for y, x in ((0, 1), (0, -1), (1, 0), (-1, 0))
+            ],
+            axis=0,
+        )
+        - mean
         for s in range(most + 1)
     ]
     return np.transpose(left) / left[0][:, None]
@@ -109,7 +136,11 @@ def _ascend(network: Network, index: int, members: Array, start: Array, steps: i
 
     def loss(z: Array) -> Array:
         seen = whitened(network, picture(z), index)
-        return -activate(layer, matmul(filters, seen[:, seen.shape[1] // 2, :, None])).max(axis=(1, 2)).sum()
+        return (
+            -activate(layer, matmul(filters, seen[:, seen.shape[1] // 2, :, None]))
+            .max(axis=(1, 2))
+            .sum()
+        )
 
     optimiser = optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
@@ -118,12 +149,16 @@ def _ascend(network: Network, index: int, members: Array, start: Array, steps: i
         updates, state = optimiser.update(jax.grad(loss)(z), state)
         return (optax.apply_updates(z, updates), state), None
 
-    z = jax.image.resize(start, (len(start), side * 3 // 4, side * 3 // 4, network.channels), "linear")
+    z = jax.image.resize(
+        start, (len(start), side * 3 // 4, side * 3 // 4, network.channels), "linear"
+    )
     z = whitening.normalize(z.reshape(len(z), -1), eps=1e-6).reshape(z.shape)
     return picture(jax.lax.scan(step, (z, optimiser.init(z)), length=steps)[0][0]).clip(0, 255)
 
 
-def preferred_stimuli(network: Network, layer: str, cells: Any, start: np.ndarray | None = None, steps: int = 100) -> np.ndarray:
+def preferred_stimuli(
+    network: Network, layer: str, cells: Any, start: np.ndarray | None = None, steps: int = 100
+) -> np.ndarray:
     """An image [cells, side, side, channels] that drives each cell hard, by gradient ascent.
 
     The ascent starts from noise, or from the images `start`. Cells pool |a|, so from noise each
@@ -131,5 +166,9 @@ def preferred_stimuli(network: Network, layer: str, cells: Any, start: np.ndarra
     """
     members = members_of(network, layer)[np.asarray(cells)]
     shape = (len(members), network.crop, network.crop, network.channels)
-    start = np.random.default_rng(0).normal(size=shape) if start is None else np.reshape(start, shape)
-    return np.asarray(_ascend(network, locate(network, layer)[0], members, start.astype(np.float32), steps))
+    start = (
+        np.random.default_rng(0).normal(size=shape) if start is None else np.reshape(start, shape)
+    )
+    return np.asarray(
+        _ascend(network, locate(network, layer)[0], members, start.astype(np.float32), steps)
+    )

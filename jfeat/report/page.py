@@ -27,7 +27,9 @@ BROWSED_GROUPS, BROWSED_CELLS, SHOWN_MEMBERS = 24, 480, 16
 def _embedded(picture: Any) -> str:
     """A Pillow image or a Matplotlib figure as a data URL."""
     data = io.BytesIO()
-    picture.save(data, "png") if isinstance(picture, Image.Image) else picture.savefig(data, format="png")
+    picture.save(data, "png") if isinstance(picture, Image.Image) else picture.savefig(
+        data, format="png"
+    )
     return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
@@ -37,14 +39,21 @@ def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -
     members = [row[row >= 0][:SHOWN_MEMBERS].tolist() for row in probe.members_of(network, pooled)]
     count = len(network.layers[-1].filters)
     best = {
-        title: {name: [entry["cell"] for entry in result["layers"][name]["best"]] for name in (simple, pooled)}
+        title: {
+            name: [entry["cell"] for entry in result["layers"][name]["best"]]
+            for name in (simple, pooled)
+        }
         for title, result in probes.items()
         if {simple, pooled} <= set(result["layers"])
     }
     largest = np.argsort([-len(row) for row in members], kind="stable")[:BROWSED_GROUPS].tolist()
     browsed = np.unique(np.linspace(0, count - 1, BROWSED_CELLS).astype(int)).tolist()
     groups = sorted({*largest, *(cells[pooled][0] for cells in best.values())})
-    singles = {*browsed, *(c for g in groups for c in members[g]), *(c for cells in best.values() for c in cells[simple])}
+    singles = {
+        *browsed,
+        *(c for g in groups for c in members[g]),
+        *(c for cells in best.values() for c in cells[simple]),
+    }
     found = top_stimuli(network, crops, {simple: sorted(singles), pooled: groups}, total)
     zoom = max(64 // network.crop, 1)
 
@@ -63,19 +72,33 @@ def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -
     figures = {}
     for title, cells in best.items():
         one, group = cells[simple][0], cells[pooled][0]
-        preferred = invariance.preferred_stimuli(network, simple, cells[simple], means(cells[simple]))
+        preferred = invariance.preferred_stimuli(
+            network, simple, cells[simple], means(cells[simple])
+        )
         figures[title] = {
-            f"Figure 4a: the top stimuli of {simple} cell {one}": pictures.grid(found[simple, one].crops[:42], 14, zoom),
-            "Figure 4b: the mean of the top 100 stimuli of each of the best simple cells": pictures.mosaic([means(cells[simple])], zoom),
-            "Their preferred stimuli, by gradient ascent from those means": pictures.mosaic([preferred], zoom),
-            f"Figure 4c: the members of {pooled} cell {group}": pictures.grid(means(members[group]), 14, zoom),
+            f"Figure 4a: the top stimuli of {simple} cell {one}": pictures.grid(
+                found[simple, one].crops[:42], 14, zoom
+            ),
+            "Figure 4b: the mean of the top 100 stimuli of each of the best simple cells": pictures.mosaic(
+                [means(cells[simple])], zoom
+            ),
+            "Their preferred stimuli, by gradient ascent from those means": pictures.mosaic(
+                [preferred], zoom
+            ),
+            f"Figure 4c: the members of {pooled} cell {group}": pictures.grid(
+                means(members[group]), 14, zoom
+            ),
             "Figure 4d: its top stimuli": pictures.grid(found[pooled, group].crops[:42], 14, zoom),
         }
     return {
         "figures": figures,
         "browse": {
-            f"The largest groups of {pooled}, member by member": [browse(pooled, g, members[g]) for g in largest],
-            f"{len(browsed):,} of the {count:,} cells of {simple}": [browse(simple, c, [c]) for c in browsed],
+            f"The largest groups of {pooled}, member by member": [
+                browse(pooled, g, members[g]) for g in largest
+            ],
+            f"{len(browsed):,} of the {count:,} cells of {simple}": [
+                browse(simple, c, [c]) for c in browsed
+            ],
         },
     }
 
@@ -90,19 +113,33 @@ def _unlabelled(run: Run, sources: Any, monitor: Monitor) -> Crops | None:
         return None
 
 
-def write_report(run: storage.PathLike, sources: Any = None, *, crops: int = 131_072, note: str = "", progress: bool = False) -> Any:
+def write_report(
+    run: storage.PathLike,
+    sources: Any = None,
+    *,
+    crops: int = 131_072,
+    note: str = "",
+    progress: bool = False,
+) -> Any:
     """Write a finished run's page, with every probe that it has, and return the page's path."""
     require(crops > 0, f"crops is {crops}; choose 1 or more")
     network, folder = model_file.load(run), Run(run)
     about, metrics = folder.about(), folder.metrics()
 
     def read() -> list[Any]:
-        found = {path.stem: storage.read_json(path) for path in sorted((folder.path / "probes").glob("*.json"))}
+        found = {
+            path.stem: storage.read_json(path)
+            for path in sorted((folder.path / "probes").glob("*.json"))
+        }
         return [found, storage.read_json(folder.path / SKIPPED)]
 
     probes, skipped = hosts.on_first(read)
     unlabelled = _unlabelled(folder, sources, Monitor(progress))
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("jfeat.report", "."), autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jfeat.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
     environment.filters["embedded"] = _embedded
     page = environment.get_template("page.html").render(
         title=folder.path.name,

@@ -19,7 +19,12 @@ def stretched(tiles: np.ndarray) -> np.ndarray:
 def mosaic(rows: Sequence[np.ndarray], zoom: int = 1) -> Image.Image:
     """Rows of tiles [count, h, w, channels] in 0-255, which may differ in length, on white."""
     width = max(map(len, rows))
-    tiles = np.stack([np.pad(row, ((0, width - len(row)), (0, 0), (0, 0), (0, 0)), constant_values=255) for row in rows])
+    tiles = np.stack(
+        [
+            np.pad(row, ((0, width - len(row)), (0, 0), (0, 0), (0, 0)), constant_values=255)
+            for row in rows
+        ]
+    )
     tiles = einops.repeat(tiles, "r n h w c -> r n (h y) (w x) c", y=zoom, x=zoom)
     tiles = np.pad(tiles, ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)), constant_values=255)
     pixels = np.rint(einops.rearrange(tiles, "r n h w c -> (r h) (n w) c")).astype(np.uint8)
@@ -27,7 +32,9 @@ def mosaic(rows: Sequence[np.ndarray], zoom: int = 1) -> Image.Image:
 
 
 def grid(tiles: np.ndarray, columns: int, zoom: int = 1) -> Image.Image:
-    return mosaic([tiles[i * columns : (i + 1) * columns] for i in range(ceil_div(len(tiles), columns))], zoom)
+    return mosaic(
+        [tiles[i * columns : (i + 1) * columns] for i in range(ceil_div(len(tiles), columns))], zoom
+    )
 
 
 def _first_layer(network: Network, cells: np.ndarray) -> np.ndarray:
@@ -37,7 +44,9 @@ def _first_layer(network: Network, cells: np.ndarray) -> np.ndarray:
     left, _, right = np.linalg.svd(matrix, full_matrices=False)
     matrix = left @ right  # the rotation alone
     size = layer.field.size
-    return (np.asarray(layer.filters)[cells] @ matrix.T).reshape(len(cells), size, size, network.channels)
+    return (np.asarray(layer.filters)[cells] @ matrix.T).reshape(
+        len(cells), size, size, network.channels
+    )
 
 
 def filters(network: Network, count: int = 288) -> Image.Image:

@@ -18,11 +18,20 @@ def panels(rows: int, columns: int, width: float = 3.2, height: float = 2.6) -> 
 def precision_recall(result: Mapping[str, Any]) -> Figure:
     """Figure 3c, from a probe's result."""
     figure, ((axes,),) = panels(1, 1, 7.5, 4)
-    series = {**{name: layer["best"] for name, layer in result["layers"].items()}, **result.get("controls", {})}
+    series = {
+        **{name: layer["best"] for name, layer in result["layers"].items()},
+        **result.get("controls", {}),
+    }
     for colour, (name, entries) in enumerate(series.items()):
         for rank, entry in enumerate(entries):
             label = None if rank else f"{name} ({entry['average_precision']:.3f})"
-            axes.plot(np.linspace(0.01, 1, 100), entry["precision"], f"C{colour}", alpha=0.35 if rank else 1, label=label)
+            axes.plot(
+                np.linspace(0.01, 1, 100),
+                entry["precision"],
+                f"C{colour}",
+                alpha=0.35 if rank else 1,
+                label=label,
+            )
     axes.axhline(result["chance"], color="grey", linestyle=":", label="chance")
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
     figure.legend(loc="outside right upper", frameon=False, fontsize=8)
@@ -37,7 +46,9 @@ def training(metrics: list[dict[str, Any]]) -> Figure | None:
     figure, axes = panels(1, 2 * len(layers), 2.6, 2.3)
     for pair, layer in zip(axes.reshape(-1, 2), layers, strict=True):
         own = [line for line in steps if line["layer"] == layer]
-        for one, name, title in zip(pair, ("objective", "empty"), ("left unexplained", "dead cells"), strict=True):
+        for one, name, title in zip(
+            pair, ("objective", "empty"), ("left unexplained", "dead cells"), strict=True
+        ):
             one.plot([line["iteration"] for line in own], [line[name] for line in own], marker=".")
             one.set(xlabel="iteration", title=f"simple{layer}: {title}")
         pair[1].set_ylim(-0.5, max(5, *(1.1 * line["empty"] for line in own)))
@@ -56,5 +67,7 @@ def invariance(steps: Mapping[str, np.ndarray], cells: Mapping[str, Mapping[str,
         bottom.set(xlabel=change, ylim=(0, 1))
     axes[0, 0].set(ylabel="response above clutter")
     axes[1, 0].set(ylabel="average precision")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
     return figure

@@ -30,7 +30,11 @@ def members_of(network: Network, name: str) -> np.ndarray:
     """[cells, width]: the filters behind each cell of a layer, then -1."""
     index, pool = locate(network, name)
     layer = network.layers[index]
-    return np.asarray(layer.groups.members) if pool else np.arange(len(layer.filters), dtype=np.int32)[:, None]
+    return (
+        np.asarray(layer.groups.members)
+        if pool
+        else np.arange(len(layer.filters), dtype=np.int32)[:, None]
+    )
 
 
 def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> Array:
@@ -60,15 +64,21 @@ def _scorer(mesh: Mesh) -> Any:
     return meshes.spread(mesh, score, (WHOLE, WHOLE, WHOLE, BY_BOTH), BY_BOTH)
 
 
-def _score_all(layer: Layer, seen: Array, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any) -> np.ndarray:
+def _score_all(
+    layer: Layer, seen: Array, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any
+) -> np.ndarray:
     """Every cell's average precision, a tile of cells at a time."""
     order = np.argsort((members >= 0).sum(axis=1), kind="stable")  # like sizes waste the least
-    size = even_tile(len(members), mesh.size * int(np.clip(2**25 // (seen.size // seen.shape[2]), 8, 256)))
+    size = even_tile(
+        len(members), mesh.size * int(np.clip(2**25 // (seen.size // seen.shape[2]), 8, 256))
+    )
     layer, labels = meshes.replicate(mesh, (layer, labels))
     scores = np.zeros(len(members), np.float32)
     for start in range(0, len(members), size):
         cells = order[start : start + size]
-        found = _scorer(mesh)(layer, seen, labels, meshes.scatter(mesh, members[np.resize(cells, size)]))
+        found = _scorer(mesh)(
+            layer, seen, labels, meshes.scatter(mesh, members[np.resize(cells, size)])
+        )
         scores[cells] = meshes.to_host(mesh, found)[: len(cells)]
         tick(len(cells))
     return scores
@@ -94,7 +104,14 @@ def describe(responses: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
     return described
 
 
-def probe(network: Network, patches: ProbeSet, *, layer: str | None = None, mesh: meshes.MeshLike = None, progress: bool = False) -> dict[str, Any]:
+def probe(
+    network: Network,
+    patches: ProbeSet,
+    *,
+    layer: str | None = None,
+    mesh: meshes.MeshLike = None,
+    progress: bool = False,
+) -> dict[str, Any]:
     """The best cells of `layer`; by default, of the top simple and complex cells."""
     check_images(network, patches.images)
     names = network.names[-2:] if layer is None else [layer]
@@ -106,7 +123,11 @@ def probe(network: Network, patches: ProbeSet, *, layer: str | None = None, mesh
             seen.append(seen_by(network, names[0], images, mesh))
             tick()
     (_, choosing), (_, reporting) = halves
-    result: dict[str, Any] = {"patches": len(patches.labels), "chance": float(reporting.mean()), "layers": {}}
+    result: dict[str, Any] = {
+        "patches": len(patches.labels),
+        "chance": float(reporting.mean()),
+        "layers": {},
+    }
     for name in names:
         members = members_of(network, name)
         sizes = (members >= 0).sum(axis=1)
@@ -116,7 +137,11 @@ def probe(network: Network, patches: ProbeSet, *, layer: str | None = None, mesh
         found = describe(np.asarray(respond(top, seen[1], members[cells])), reporting)
         for cell, entry in zip(cells.tolist(), found, strict=True):
             own = members[cell, : sizes[cell]]
-            entry |= {"cell": cell, "members": own.tolist(), "on_choosing_half": float(scores[cell])}
+            entry |= {
+                "cell": cell,
+                "members": own.tolist(),
+                "on_choosing_half": float(scores[cell]),
+            }
         if sizes[cells[0]] > 1:
             alone = np.asarray(respond(top, seen[1], members[cells[0], : sizes[cells[0]], None]))
             found[0]["best_member"] = float(metrics.average_precision(alone, reporting).max())
@@ -125,7 +150,10 @@ def probe(network: Network, patches: ProbeSet, *, layer: str | None = None, mesh
 
 
 def path_of(run: storage.PathLike, name: str) -> Any:
-    require(re.fullmatch(r"\w[\w .+-]*", name), f"the name is {name!r}; use letters, digits, and - _ . or spaces")
+    require(
+        re.fullmatch(r"\w[\w .+-]*", name),
+        f"the name is {name!r}; use letters, digits, and - _ . or spaces",
+    )
     return storage.locate(run) / "probes" / f"{name}.json"
 
 

@@ -43,7 +43,10 @@ def checked(images: Any, labels: Any, split: Any) -> ProbeSet:
         )
     for half in (0, 1):
         for label, kind in enumerate(("negatives", "positives")):
-            require((labels[split == half] == label).any(), f"half {half} has no {kind}; give more {kind}")
+            require(
+                (labels[split == half] == label).any(),
+                f"half {half} has no {kind}; give more {kind}",
+            )
     return ProbeSet(images, labels.astype(bool), split)
 
 
@@ -53,7 +56,9 @@ def load(path: str | os.PathLike[str]) -> ProbeSet:
         with np.lib.npyio.NpzFile(path) as file:
             arrays = [file[name] for name in ProbeSet._fields]
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path} ({error}); give an .npz with images, labels and split") from None
+        raise InputError(
+            f"cannot read {path} ({error}); give an .npz with images, labels and split"
+        ) from None
     return checked(*arrays)
 
 
@@ -67,9 +72,13 @@ class Pictures:
         self.shapes = self.store.shapes[self.numbers].astype(np.float32)
         # Pictures of one subject tend to share a folder or a video: given enough, split by those.
         names = [re.sub(r"@[\d.]+s$", "/", manifest.names[i]) for i in self.numbers]
-        folders, subjects = np.unique([os.path.dirname(name) for name in names], return_inverse=True)
+        folders, subjects = np.unique(
+            [os.path.dirname(name) for name in names], return_inverse=True
+        )
         subjects = subjects if len(folders) >= 10 else np.arange(len(names))
-        _, first, copy_of = np.unique(self.store.checksums[self.numbers], return_index=True, return_inverse=True)
+        _, first, copy_of = np.unique(
+            self.store.checksums[self.numbers], return_index=True, return_inverse=True
+        )
         self.halves = np.unique(subjects[first], return_inverse=True)[1][copy_of] % 2
 
     def upright(self, which: np.ndarray) -> np.ndarray:
@@ -90,7 +99,9 @@ class Pictures:
         boxes = jax.vmap(functools.partial(patches.random_box, size=self.size))
         return np.asarray(boxes(jax.random.split(key, len(self.shapes)), self.shapes))
 
-    def cut(self, boxes: list[np.ndarray], which: np.ndarray | None = None, change: Any = None) -> np.ndarray:
+    def cut(
+        self, boxes: list[np.ndarray], which: np.ndarray | None = None, change: Any = None
+    ) -> np.ndarray:
         """uint8 [boxes, pictures, side, side, channels]; beyond a picture's edge, the edge repeats."""
         which = np.arange(len(self.shapes)) if which is None else which
         size, parts = even_tile(len(which), 64), []
@@ -98,12 +109,17 @@ class Pictures:
             some = np.resize(which[start : start + size], size)
             canvas, shapes = self.upright(some), self.shapes[some]
             canvas = canvas if change is None else change(canvas, shapes)
-            crops = [_crop(canvas, box[some].astype(np.float32), size=self.size, shapes=shapes) for box in boxes]
+            crops = [
+                _crop(canvas, box[some].astype(np.float32), size=self.size, shapes=shapes)
+                for box in boxes
+            ]
             parts.append(np.rint(np.stack(crops)).astype(np.uint8))
         return np.concatenate(parts, axis=1)[:, : len(which)]
 
 
-def build(positives: Any, negatives: Any, network: Network, *, fill: float = FILL, progress: bool = False) -> ProbeSet:
+def build(
+    positives: Any, negatives: Any, network: Network, *, fill: float = FILL, progress: bool = False
+) -> ProbeSet:
     """From two sources: each positive framed and in scaled and shifted copies, and random crops."""
     require(0 < fill <= 1, f"fill is {fill}; choose above 0 and up to 1")
     listed = [list_images(source) for source in (positives, negatives)]
@@ -112,8 +128,12 @@ def build(positives: Any, negatives: Any, network: Network, *, fill: float = FIL
     for _ in range(COPIES):
         draws = rng.uniform(-1, 1, (len(positives.shapes), 3))
         boxes.append(positives.framed(fill, MOST_ZOOM ** draws[:, 0], MOST_SHIFT * draws[:, 1:]))
-    clutter = [negatives.anywhere(key) for key in jax.random.split(jax.random.key(0), NEGATIVE_CROPS)]
+    clutter = [
+        negatives.anywhere(key) for key in jax.random.split(jax.random.key(0), NEGATIVE_CROPS)
+    ]
     images = [np.concatenate(positives.cut(boxes)), np.concatenate(negatives.cut(clutter))]
     labels = np.repeat([1, 0], [len(part) for part in images])
-    split = np.concatenate([np.tile(positives.halves, len(boxes)), np.tile(negatives.halves, len(clutter))])
+    split = np.concatenate(
+        [np.tile(positives.halves, len(boxes)), np.tile(negatives.halves, len(clutter))]
+    )
     return checked(np.concatenate(images), labels, split)

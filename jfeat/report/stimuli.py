@@ -20,7 +20,9 @@ class Stimuli(NamedTuple):
         return self.crops.mean(axis=0)
 
 
-def top_stimuli(network: Network, crops: Crops, cells: dict[str, list[int]], total: int) -> dict[tuple[str, int], Stimuli]:
+def top_stimuli(
+    network: Network, crops: Crops, cells: dict[str, list[int]], total: int
+) -> dict[tuple[str, int], Stimuli]:
     """The best of the first `total` crops for some simple and complex cells of one layer."""
     name = next(iter(cells))
     layer = network.layers[locate(network, name)[0]]
@@ -37,11 +39,18 @@ def top_stimuli(network: Network, crops: Crops, cells: dict[str, list[int]], tot
             seen = seen_by(network, name, padded, crops.mesh)
             found = np.hstack([respond(layer, seen, some) for some in members])[: len(batch)]
             scores = np.vstack([scores, found])
-            rows = np.vstack([rows, np.broadcast_to(len(held) + np.arange(len(batch))[:, None], found.shape)])
+            rows = np.vstack(
+                [rows, np.broadcast_to(len(held) + np.arange(len(batch))[:, None], found.shape)]
+            )
             best = np.argpartition(-scores.T, min(KEPT, len(scores)) - 1)[:, :KEPT].T
             scores, rows = (np.take_along_axis(a, best, axis=0) for a in (scores, rows))
-            wanted, rows = np.unique(rows, return_inverse=True)  # forget the crops that no cell wants
-            held, origins = np.concatenate([held, batch])[wanted], np.concatenate([origins, images])[wanted]
+            wanted, rows = np.unique(
+                rows, return_inverse=True
+            )  # forget the crops that no cell wants
+            held, origins = (
+                np.concatenate([held, batch])[wanted],
+                np.concatenate([origins, images])[wanted],
+            )
             tick(len(batch))
     rows = np.take_along_axis(rows, np.argsort(-scores, axis=0), axis=0)
     return {key: Stimuli(held[own], origins[own]) for key, own in zip(keys, rows.T, strict=True)}

@@ -28,7 +28,9 @@ def _checkpointer() -> Any:
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
 
 
 @contextlib.contextmanager
@@ -47,8 +49,12 @@ def save(folder: epath.Path, arrays: Arrays, description: dict[str, Any]) -> Non
         try:
             _checkpointer().save(local / name, arrays)
         except (ValueError, RuntimeError) as error:  # how TensorStore reports a failed write
-            raise OSError(f"cannot write a checkpoint in {folder}: {str(error).splitlines()[0]}") from error
-        files = [str(path.relative_to(local)) for path in (local / name).rglob("*") if path.is_file()]
+            raise OSError(
+                f"cannot write a checkpoint in {folder}: {str(error).splitlines()[0]}"
+            ) from error
+        files = [
+            str(path.relative_to(local)) for path in (local / name).rglob("*") if path.is_file()
+        ]
         for file in files if storage.is_remote(folder) else ():
             storage.write(folder / file, (local / file).read_bytes())
     storage.write_json(folder / LATEST, {"name": name, "files": files, "description": description})

@@ -21,7 +21,9 @@ from jfeat.training.sweeps import in_order
 OUTPUTS = ("centroids", "labels", "scores", "sizes", "objective", "top_labels", "top_scores")
 
 
-def _labelled(rows: HostRows, centroids: Any, objective: kmeans.Objective, top: int | None) -> Iterator[dict[str, np.ndarray]]:
+def _labelled(
+    rows: HostRows, centroids: Any, objective: kmeans.Objective, top: int | None
+) -> Iterator[dict[str, np.ndarray]]:
     """What `kmeans.assign` and `kmeans.top` give, a batch at a time."""
     passes = passes_for(rows.mesh, objective, *centroids.shape)
     centroids = centroids if rows.shift is None else (centroids - rows.shift).astype(np.float32)
@@ -58,15 +60,25 @@ def cluster_files(
     require(files, "there is no file to cluster; give one or more .npy files")
     require(top is None or 1 <= top <= k, f"top is {top}; choose 1 to {k}")
     named = init in get_args(clustering.Init)
-    require(named or init.endswith(".npy"), f"init is {init!r}; give kmeans++, rows, gaussian or an .npy file")
+    require(
+        named or init.endswith(".npy"),
+        f"init is {init!r}; give kmeans++, rows, gaussian or an .npy file",
+    )
     paths = {name: out / f"{name}.npy" for name in OUTPUTS}
     for given in filter(None, [*files, weights]):
-        require(Path(given).resolve() not in map(Path.resolve, paths.values()), f"{given} would be overwritten; choose another --out")
+        require(
+            Path(given).resolve() not in map(Path.resolve, paths.values()),
+            f"{given} would be overwritten; choose another --out",
+        )
     storage.check_writable(out)
-    rows = HostRows(meshes.make_mesh(mesh), [NpyFile(file) for file in files], weights and NpyFile(weights)[:])
+    rows = HostRows(
+        meshes.make_mesh(mesh), [NpyFile(file) for file in files], weights and NpyFile(weights)[:]
+    )
     monitor = Monitor(hosts.is_first())
     start = init if named else NpyFile(init)[:]
-    fit = clustering.fit_rows(jax.random.key(seed), rows, k, how, iterations, start, tolerance, monitor)
+    fit = clustering.fit_rows(
+        jax.random.key(seed), rows, k, how, iterations, start, tolerance, monitor
+    )
     centroids, sizes = np.asarray(fit.centroids), np.zeros(k, np.int64)
 
     with contextlib.ExitStack() as stack, monitor.stage("labelling", rows.batches) as tick:
@@ -79,7 +91,11 @@ def cluster_files(
                 streams[name].write(array.tobytes())
             sizes += np.bincount(batch["labels"], minlength=k)
             tick()
-        for name, array in (("centroids", centroids), ("sizes", sizes), ("objective", fit.objective)):
+        for name, array in (
+            ("centroids", centroids),
+            ("sizes", sizes),
+            ("objective", fit.objective),
+        ):
             streams[name] = stack.enter_context(hosts.file_on_first(paths[name]))
             np.save(streams[name], array)
         for stream in streams.values():

@@ -79,7 +79,9 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
     if len(x) < k:
         x, weights = np.resize(x, (k, rows.d)), np.resize(weights, k)
     if init == "rows":
-        order = np.argsort(rng.exponential(size=len(x)) / np.maximum(weights, 1e-300, dtype=np.float64))
+        order = np.argsort(
+            rng.exponential(size=len(x)) / np.maximum(weights, 1e-300, dtype=np.float64)
+        )
         return x[np.resize(order[: np.count_nonzero(weights)], k)]
     # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
     rounds = int(np.clip(max(rows.n * k // (500 * len(x)), 2**27 // x.size), 8, k + 8))
@@ -104,7 +106,13 @@ _reseed = jax.jit(learning.reseed, static_argnames="objective")
 
 
 def _mini_batches(
-    passes: Passes, rows: Indexed, centroids: Array, search: Search, how: Learner, rng: np.random.Generator, tick: Tick
+    passes: Passes,
+    rows: Indexed,
+    centroids: Array,
+    search: Search,
+    how: Learner,
+    rng: np.random.Generator,
+    tick: Tick,
 ) -> tuple[Array, Statistics]:
     """Move the centroids after each random batch, to the mean of their rows in this pass."""
     assert how.batch_size
@@ -143,7 +151,12 @@ def iterate(
             total = _full_pass(passes, rows, dictionary, k, tick)
             del dictionary
             centroids, info = kmeans.update(
-                _draw_key(rng), centroids, total, objective=objective, damping=how.damping, orient=how.orient
+                _draw_key(rng),
+                centroids,
+                total,
+                objective=objective,
+                damping=how.damping,
+                orient=how.orient,
             )
         else:
             assert isinstance(rows, Indexed)
@@ -173,7 +186,14 @@ def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
 
 
 def fit_rows(
-    key: Array, rows: Indexed, k: int, how: Learner, iterations: int, init: Any, tolerance: float, monitor: Monitor
+    key: Array,
+    rows: Indexed,
+    k: int,
+    how: Learner,
+    iterations: int,
+    init: Any,
+    tolerance: float,
+    monitor: Monitor,
 ) -> Fit:
     """`fit_kmeans`, once its arguments are gathered."""
     matching.check_objective(how.objective)
@@ -186,9 +206,14 @@ def fit_rows(
         centroids = seed(key, rows, k, how.objective, init)  # type: ignore[arg-type]
     else:
         centroids = init if isinstance(init, Array) else np.asarray(init)
-        require(centroids.shape == (k, rows.d), f"init has shape {centroids.shape}; give [{k}, {rows.d}]")
+        require(
+            centroids.shape == (k, rows.d),
+            f"init has shape {centroids.shape}; give [{k}, {rows.d}]",
+        )
         require(abs(centroids).max() <= LARGEST, "init holds NaN or huge values; remove those")
-        centroids = (centroids if rows.shift is None else np.asarray(centroids) - rows.shift).astype(np.float32)
+        centroids = (
+            centroids if rows.shift is None else np.asarray(centroids) - rows.shift
+        ).astype(np.float32)
 
     history: list[float] = []
     precisions = []

@@ -27,7 +27,9 @@ def _grower(mesh: Mesh, signed: bool, width: int) -> Any:
     return meshes.spread(mesh, grow, (WHOLE, BY_BOTH, WHOLE, WHOLE), BY_BOTH)
 
 
-def grow_whole(mesh: Mesh, filters: Array, seeds: np.ndarray, tau: float, delta: float, signed: bool) -> grouping.Groups:
+def grow_whole(
+    mesh: Mesh, filters: Array, seeds: np.ndarray, tau: float, delta: float, signed: bool
+) -> grouping.Groups:
     """`grouping.grow` with the seeds shared among all devices, and as much width as it takes."""
     padded = meshes.scatter(mesh, seeds.astype(np.int32))
     width = min(len(filters), 4096)
@@ -38,7 +40,9 @@ def grow_whole(mesh: Mesh, filters: Array, seeds: np.ndarray, tau: float, delta:
         width = min(len(filters), 8 * width)
 
 
-def fit_groups(key: Array, mesh: Mesh, filters: Array, config: LayerConfig, name: str) -> tuple[grouping.Groups, dict[str, Any]]:
+def fit_groups(
+    key: Array, mesh: Mesh, filters: Array, config: LayerConfig, name: str
+) -> tuple[grouping.Groups, dict[str, Any]]:
     """A layer's groups, and figures about them for the metrics."""
     signed, k = config.activation == "linear", len(filters)
     tau = config.tau
@@ -47,13 +51,23 @@ def fit_groups(key: Array, mesh: Mesh, filters: Array, config: LayerConfig, name
     seed_key, select_key = jax.random.split(key)
     seeds = host_rng(seed_key).permutation(k)[: config.seeds]
     grown = grow_whole(mesh, filters, seeds, tau, config.delta, signed)
-    groups = grouping.select(select_key, grown, config.groups, method=config.selection, min_size=config.min_members)
+    groups = grouping.select(
+        select_key, grown, config.groups, method=config.selection, min_size=config.min_members
+    )
     sizes = np.asarray(groups.sizes)
     singles = int((sizes < config.min_members).sum())
     if singles and jax.process_index() == 0:
         log.warning(
             "%s: only %d of %d groups formed at tau = %.2f, and single cells fill up; raise tau or tau_quantile for more",
-            name, config.groups - singles, config.groups, tau,
+            name,
+            config.groups - singles,
+            config.groups,
+            tau,
         )
-    figures = {"tau": tau, "median_size": float(np.median(sizes)), "largest": int(sizes.max()), "singles": singles}
+    figures = {
+        "tau": tau,
+        "median_size": float(np.median(sizes)),
+        "largest": int(sizes.max()),
+        "singles": singles,
+    }
     return groups, figures

@@ -47,7 +47,9 @@ def cut(key: Array, draws: Draws, size: int) -> Array:
     """A shard's crops [n, size, size, channels], in whole grey levels like any 8-bit image."""
 
     def box(shape: Array, place: Array, draw: Array) -> Array:
-        return patches.random_box(jax.random.fold_in(jax.random.fold_in(key, place), draw), shape, size=size)
+        return patches.random_box(
+            jax.random.fold_in(jax.random.fold_in(key, place), draw), shape, size=size
+        )
 
     def in_tile(tile: tuple[Array, Array, Array]) -> Array:
         rows, shapes, boxes = tile
@@ -72,14 +74,23 @@ class Crops:
     """Decodes `sources` once, and draws crops of them on `mesh`."""
 
     def __init__(
-        self, sources: Any, config: Config = Config(), mesh: MeshLike = None, monitor: Monitor | None = None
+        self,
+        sources: Any,
+        config: Config = Config(),
+        mesh: MeshLike = None,
+        monitor: Monitor | None = None,
     ) -> None:
         self.mesh, self.monitor = meshes.make_mesh(mesh), monitor or Monitor()
         self.size, self.channels = config.crop, config.channels
         self.manifest = manifest = list_images(sources, frame_rate=config.frame_rate)
-        self.key = np.asarray(jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 0)))
+        self.key = np.asarray(
+            jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 0))
+        )
         self.count, shards = len(manifest), self.mesh.shape[DATA]
-        require(hosts.agree(self.count), "the hosts see different numbers of images; give each the same sources")
+        require(
+            hosts.agree(self.count),
+            "the hosts see different numbers of images; give each the same sources",
+        )
         self.share = ceil_div(self.count, shards)
         order = np.random.RandomState(0).permutation(self.count)  # the stream that never changes
         order = np.pad(order, (0, self.share * shards - self.count), constant_values=-1)
@@ -93,23 +104,41 @@ class Crops:
         # What every host found, as (image number, checksum) pairs that are counted once.
         good = self.store.shapes[:, 0] > 0
         found = hosts.collect(
-            {"numbers": numbers[good].tolist(), "sums": self.store.checksums[good].tolist(),
-             "faults": self.store.faults, "enlarged": self.store.enlarged}
+            {
+                "numbers": numbers[good].tolist(),
+                "sums": self.store.checksums[good].tolist(),
+                "faults": self.store.faults,
+                "enlarged": self.store.enlarged,
+            }
         )
         sums = np.full(self.count, -1, np.int64)
         for host in found:
             sums[host["numbers"]] = host["sums"]
-        self.usable, self.checksum = int((sums >= 0).sum()), hashlib.sha256(sums.tobytes()).hexdigest()[:24]
-        self.faults = sorted({*manifest.faults, *((name, why) for host in found for name, why in host["faults"])})
+        self.usable, self.checksum = (
+            int((sums >= 0).sum()),
+            hashlib.sha256(sums.tobytes()).hexdigest()[:24],
+        )
+        self.faults = sorted(
+            {*manifest.faults, *((name, why) for host in found for name, why in host["faults"])}
+        )
         manifest.require_usable(sums >= 0, self.faults)
         if hosts.is_first():
             report_faults(self.faults)
             if enlarged := sum(host["enlarged"] for host in found):
-                log.warning("%d images are smaller than a %d-pixel crop and were scaled up", enlarged, self.size)
+                log.warning(
+                    "%d images are smaller than a %d-pixel crop and were scaled up",
+                    enlarged,
+                    self.size,
+                )
 
         self._pixels = None  # a CPU reads the store's pages as it needs them
-        if not meshes.is_cpu(self.mesh) and self.store.pixels[: self.share].nbytes < meshes.device_bytes(self.mesh) // 3:
-            self._pixels = meshes.shard_rows(self.mesh, lambda shard: self._of(shard, self.store.pixels))
+        if (
+            not meshes.is_cpu(self.mesh)
+            and self.store.pixels[: self.share].nbytes < meshes.device_bytes(self.mesh) // 3
+        ):
+            self._pixels = meshes.shard_rows(
+                self.mesh, lambda shard: self._of(shard, self.store.pixels)
+            )
 
     @property
     def device_bytes(self) -> int:
@@ -122,7 +151,9 @@ class Crops:
 
     def length(self, total: int) -> int:
         """How many draws each shard must make to cover the first `total` crops."""
-        return total // self.count * self.share + ceil_div(total % self.count, self.mesh.shape[DATA])
+        return total // self.count * self.share + ceil_div(
+            total % self.count, self.mesh.shape[DATA]
+        )
 
     def numbers(self, shard: int, start: int, size: int) -> np.ndarray:
         """The crop numbers of a shard's draws, or -1 where its images have run out."""
@@ -136,7 +167,10 @@ class Crops:
         def of_shard(shard: int) -> Any:
             numbers = self.numbers(shard, start, size)
             rows = np.arange(start, start + size) % self.share
-            shapes = self._of(shard, self.store.shapes)[rows] * ((numbers >= 0) & (numbers < total))[:, None]
+            shapes = (
+                self._of(shard, self.store.shapes)[rows]
+                * ((numbers >= 0) & (numbers < total))[:, None]
+            )
             draws, places = np.divmod(np.maximum(numbers, 0), self.count)
             pixels = None
             if self._pixels is None:
@@ -148,7 +182,9 @@ class Crops:
 
     def in_order(self, start: int, size: int, *arrays: np.ndarray) -> list[np.ndarray]:
         """Arrays with a row for each of `draws(start, size, ...)`, put in the order of the crops."""
-        numbers = np.concatenate([self.numbers(s, start, size) for s in range(self.mesh.shape[DATA])])
+        numbers = np.concatenate(
+            [self.numbers(s, start, size) for s in range(self.mesh.shape[DATA])]
+        )
         order = np.argsort(numbers)[(numbers < 0).sum() :]
         return [array[order] for array in arrays]
 
@@ -164,4 +200,6 @@ class Crops:
 
 @functools.cache
 def _cutter(mesh: Mesh, size: int) -> Callable[[Any, Draws], Array]:
-    return meshes.spread(mesh, functools.partial(cut, size=size), (meshes.WHOLE, meshes.BY_DATA), meshes.BY_DATA)
+    return meshes.spread(
+        mesh, functools.partial(cut, size=size), (meshes.WHOLE, meshes.BY_DATA), meshes.BY_DATA
+    )

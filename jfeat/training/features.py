@@ -25,11 +25,15 @@ from jfeat.training.sweeps import sweep
 def input_shape(below: Network, field: Field) -> tuple[int, int]:
     """The patch positions in one crop, and the values in a patch."""
     image = jax.ShapeDtypeStruct((1, below.crop, below.crop, below.channels), jnp.uint8)
-    found = jax.eval_shape(lambda net, x: network.inputs(field, network.forward(net, x)), below, image)
+    found = jax.eval_shape(
+        lambda net, x: network.inputs(field, network.forward(net, x)), below, image
+    )
     return found.shape[1], found.shape[2]
 
 
-def rows_from(key: Array, draws: Draws, below: Network, field: Field, whitener: whitening.Whitener | None) -> Batch:
+def rows_from(
+    key: Array, draws: Draws, below: Network, field: Field, whitener: whitening.Whitener | None
+) -> Batch:
     """One shard's batch. Whitened rows are bfloat16, whether they are then cached or not."""
     with jax.named_scope("crop"):
         crops = cut(key, draws, below.crop)
@@ -39,7 +43,9 @@ def rows_from(key: Array, draws: Draws, below: Network, field: Field, whitener: 
     def in_tile(maps: Array) -> tuple[Array, Array]:
         x = network.inputs(field, maps)
         varied = jnp.any(x != 0, axis=2)
-        return (x if whitener is None else whitening.apply(whitener, x).astype(jnp.bfloat16)), varied
+        return (
+            x if whitener is None else whitening.apply(whitener, x).astype(jnp.bfloat16)
+        ), varied
 
     with jax.named_scope("whiten"):
         x, varied = map_tiles(in_tile, maps, 512 if on_cpu() else 2**16)
@@ -78,7 +84,9 @@ class Features(Rows):
         self._step = batch_crops(crops.length(total), self.positions * d)
         d = d if whitener is None else whitener.matrix.shape[1]
         batches = ceil_div(crops.length(total), self._step)
-        super().__init__(mesh, total * self.positions, d, self._step * self.positions, batches, cache_bytes)
+        super().__init__(
+            mesh, total * self.positions, d, self._step * self.positions, batches, cache_bytes
+        )
 
     def _make(self, index: int) -> Batch:
         draws = self.crops.draws(index * self._step, self._step, self.total)

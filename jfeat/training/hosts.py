@@ -61,7 +61,9 @@ def _keep_collectives_on(host: str) -> None:
     """CPU collectives listen on the machine's public address, and JAX has no setting for it."""
     from jaxlib import _jax
 
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=host
+    )
 
 
 def leave(status: int) -> NoReturn:
@@ -102,7 +104,9 @@ def collect(value: Any) -> list[Any]:
         return [value]
     data = json.dumps(value).encode()
     sizes = multihost_utils.process_allgather(np.int32(len(data)))
-    rows = multihost_utils.process_allgather(_as_words(data, max(256, 1 << int(sizes.max()).bit_length())))
+    rows = multihost_utils.process_allgather(
+        _as_words(data, max(256, 1 << int(sizes.max()).bit_length()))
+    )
     return [json.loads(row.tobytes()[:size]) for row, size in zip(rows, sizes, strict=True)]
 
 

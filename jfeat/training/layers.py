@@ -51,7 +51,9 @@ def fit_whitener(crops: Crops, below: Network, config: LayerConfig) -> whitening
     rows = Features(crops, below, field_of(config), min(config.crops, max(MOMENT_CROPS * d, 2**16)))
     with crops.monitor.stage(f"{name} whitening", rows.batches) as tick:
         moments = moments_of(rows, tick)
-    require(moments.weight > 0, f"every patch under {name} is flat; train on images with some contrast")
+    require(
+        moments.weight > 0, f"every patch under {name} is flat; train on images with some contrast"
+    )
     if config.whiten == "none":
         return whitening.Whitener(moments.mean, jnp.eye(d), jnp.eye(d))
     components = min(config.components or d, d)
@@ -92,10 +94,16 @@ def fit_layer(
     if state.filters is None:
         filters = clustering.seed(start_key, rows, config.cells, "gain-shape", config.init)
         state = done("start", state._replace(filters=unit(jnp.asarray(filters))))
-    how = clustering.Learner("gain-shape", damping=config.damping, orient=config.activation == "linear")
+    how = clustering.Learner(
+        "gain-shape", damping=config.damping, orient=config.activation == "linear"
+    )
     left = range(state.iterations, config.iterations)
-    with crops.monitor.stage(f"{name} K-means", config.iterations * rows.batches, left.start * rows.batches) as tick:
-        for filters, info, search in clustering.iterate(learn_key, rows, state.filters, how, left, tick):
+    with crops.monitor.stage(
+        f"{name} K-means", config.iterations * rows.batches, left.start * rows.batches
+    ) as tick:
+        for filters, info, search in clustering.iterate(
+            learn_key, rows, state.filters, how, left, tick
+        ):
             state = done(
                 "kmeans",
                 Partial(state.whitener, filters, state.iterations + 1),
@@ -107,7 +115,9 @@ def fit_layer(
     del rows
     filters = meshes.replicate(mesh, state.filters)
     with crops.monitor.stage(f"complex{number} grouping", 1):
-        groups, figures = complex_cells.fit_groups(group_key, mesh, filters, config, f"complex{number}")
+        groups, figures = complex_cells.fit_groups(
+            group_key, mesh, filters, config, f"complex{number}"
+        )
     whitener, filters, groups = jax.device_get((state.whitener, filters, groups))
     layer = make_layer(field_of(config), whitener, filters, groups, activation=config.activation)
     done("grouping", below.stack(layer), **figures)

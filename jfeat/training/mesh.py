@@ -40,7 +40,8 @@ def make_mesh(shape: MeshLike = None) -> Mesh:
         found = jax.devices()
         data, model = parse_shape(shape) if isinstance(shape, str) else shape or (len(found), 1)
         require(
-            data * model == len(found) or (0 < data * model < len(found) and jax.process_count() == 1),
+            data * model == len(found)
+            or (0 < data * model < len(found) and jax.process_count() == 1),
             f"a {data}x{model} mesh needs {data * model} devices and there are {len(found)}; "
             f"try {len(found)}x1",
         )

@@ -26,10 +26,22 @@ Arrays = dict[str, np.ndarray]
 def flatten(network: Network) -> tuple[Arrays, dict[str, Any]]:
     arrays = {}
     for number, layer in enumerate(network.layers, 1):
-        named = {**layer.whitener._asdict(), "filters": layer.filters, "members": layer.groups.members}
+        named = {
+            **layer.whitener._asdict(),
+            "filters": layer.filters,
+            "members": layer.groups.members,
+        }
         arrays |= {f"layer{number}.{name}": np.asarray(array) for name, array in named.items()}
-    layers = [{**dataclasses.asdict(layer.field), "activation": layer.activation} for layer in network.layers]
-    return arrays, {"version": VERSION, "crop": network.crop, "channels": network.channels, "layers": layers}
+    layers = [
+        {**dataclasses.asdict(layer.field), "activation": layer.activation}
+        for layer in network.layers
+    ]
+    return arrays, {
+        "version": VERSION,
+        "crop": network.crop,
+        "channels": network.channels,
+        "layers": layers,
+    }
 
 
 def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
@@ -39,16 +51,23 @@ def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
     )
     network = Network(crop=description["crop"], channels=description["channels"])
     for number, layer in enumerate(description["layers"], 1):
-        own: dict[str, Any] = {name: arrays[f"layer{number}.{name}"] for name in (*Whitener._fields, "filters", "members")}
+        own: dict[str, Any] = {
+            name: arrays[f"layer{number}.{name}"]
+            for name in (*Whitener._fields, "filters", "members")
+        }
         groups = Groups(own["members"], np.zeros(len(own["members"]), bool), len(own["filters"]))  # type: ignore[arg-type]
         field = Field(**{name: value for name, value in layer.items() if name != "activation"})
         whitener = Whitener(*(own[name] for name in Whitener._fields))
-        network = network.stack(make_layer(field, whitener, own["filters"], groups, activation=layer["activation"]))
+        network = network.stack(
+            make_layer(field, whitener, own["filters"], groups, activation=layer["activation"])
+        )
     return network
 
 
 def pack(arrays: Arrays, description: dict[str, Any]) -> bytes:
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}  # or it saves wrong values
+    arrays = {
+        name: np.ascontiguousarray(array) for name, array in arrays.items()
+    }  # or it saves wrong values
     return safetensors.numpy.save(arrays, {"jfeat": json.dumps(description)})
 
 
@@ -72,7 +91,11 @@ def _read(path: storage.PathLike) -> bytes:
     file = _file(path)
     if not file.exists():
         begun = (file.parent / "config.json").exists()
-        remedy = "run its train command again to finish it" if begun else "give the folder of a finished run"
+        remedy = (
+            "run its train command again to finish it"
+            if begun
+            else "give the folder of a finished run"
+        )
         raise InputError(f"there is no model in {path}; {remedy}")
     return file.read_bytes()
 
@@ -85,4 +108,6 @@ def load(path: storage.PathLike) -> Network:
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise InputError(f"{_file(path)} is damaged or not a jfeat model ({error!r}); copy it again") from None
+        raise InputError(
+            f"{_file(path)} is damaged or not a jfeat model ({error!r}); copy it again"
+        ) from None

@@ -18,9 +18,17 @@ class Monitor:
     @contextlib.contextmanager
     def stage(self, name: str, pieces: int, done: int = 0) -> Iterator[Tick]:
         layout = "{desc:<22}{percentage:4.0f}% |{bar}| {elapsed} gone, {remaining} left"
-        with jax.profiler.TraceAnnotation(name), tqdm(
-            desc=name, total=pieces, initial=done, disable=not self.show, bar_format=layout, mininterval=0.5
-        ) as bar:
+        with (
+            jax.profiler.TraceAnnotation(name),
+            tqdm(
+                desc=name,
+                total=pieces,
+                initial=done,
+                disable=not self.show,
+                bar_format=layout,
+                mininterval=0.5,
+            ) as bar,
+        ):
 
             def tick(count: int = 1) -> None:
                 bar.update(count)

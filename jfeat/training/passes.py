@@ -41,7 +41,9 @@ class Passes:
 
         def add(total: Statistics, dictionary: Dictionary, x: Array, weights: Array) -> Statistics:
             with jax.named_scope("kmeans.accumulate"):
-                return wrap(learning.accumulate(*unwrap((total, dictionary)), x, weights, model_axis=axis))
+                return wrap(
+                    learning.accumulate(*unwrap((total, dictionary)), x, weights, model_axis=axis)
+                )
 
         def close(total: Statistics, dictionary: Dictionary) -> Statistics:
             total = learning.complete(lax.psum(unwrap(total), DATA), unwrap(dictionary))
@@ -50,8 +52,16 @@ class Passes:
         def best(dictionary: Dictionary, x: Array) -> Any:
             return assignment.best(unwrap(dictionary), x, axis)
 
-        self.start = spread(mesh, lambda: wrap(learning.empty(share, d)), (), BY_BOTH, out_shardings=NamedSharding(mesh, BY_BOTH))
-        self.add = spread(mesh, add, (BY_BOTH, BY_MODEL, BY_DATA, BY_DATA), BY_BOTH, donate_argnums=0)
+        self.start = spread(
+            mesh,
+            lambda: wrap(learning.empty(share, d)),
+            (),
+            BY_BOTH,
+            out_shardings=NamedSharding(mesh, BY_BOTH),
+        )
+        self.add = spread(
+            mesh, add, (BY_BOTH, BY_MODEL, BY_DATA, BY_DATA), BY_BOTH, donate_argnums=0
+        )
         self.merge = jax.jit(learning.merge, donate_argnums=0)
         self.close = spread(mesh, close, (BY_BOTH, BY_MODEL), WHOLE)
         self.best = spread(mesh, best, (BY_MODEL, BY_DATA), BY_DATA)
@@ -59,7 +69,9 @@ class Passes:
     def _prepare(self, centroids: Array, search: Search) -> Dictionary:
         def prepare(own: Array) -> Dictionary:
             options: dict[str, Any] = search._asdict()
-            return wrap(matching.prepare(own, objective=self.objective, model_axis=self._axis, **options))
+            return wrap(
+                matching.prepare(own, objective=self.objective, model_axis=self._axis, **options)
+            )
 
         # Copies of centroid 0 lose every tie, so they win no row.
         padded = pad_rows(centroids, self._share * self.mesh.shape[MODEL], repeat_first=True)

@@ -18,7 +18,9 @@ from jfeat.training.mesh import BY_DATA, DATA, MODEL, WHOLE
 from jfeat.training.passes import Passes, Search
 from jfeat.training.validation import Sizes, layer_sizes
 
-_COLLECTIVE = re.compile(r"= (.*?) (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\(")
+_COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
+)
 
 
 class LayerPlan(NamedTuple):
@@ -55,8 +57,15 @@ def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
 
 def _collective_bytes(compiled: Any, mesh: Mesh) -> int:
     """The size of every collective's result in a compiled program. A loop's body counts once."""
-    shapes = [s for found in _COLLECTIVE.findall(compiled.as_text()) for s in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", found)]
-    total = sum(int(bits) // 8 * int(np.prod([int(n) for n in dims.split(",") if n])) for bits, dims in shapes)
+    shapes = [
+        s
+        for found in _COLLECTIVE.findall(compiled.as_text())
+        for s in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", found)
+    ]
+    total = sum(
+        int(bits) // 8 * int(np.prod([int(n) for n in dims.split(",") if n]))
+        for bits, dims in shapes
+    )
     return total if mesh.size > 1 else 0
 
 
@@ -65,11 +74,20 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, sharded))
 
     def result(compiled: Any) -> Any:
-        return jax.tree.map(lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s), compiled.out_info, compiled.output_shardings)
+        return jax.tree.map(
+            lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s),
+            compiled.out_info,
+            compiled.output_shardings,
+        )
 
     def peak(compiled: Any) -> int:
         used = compiled.memory_analysis()
-        return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes - used.alias_size_in_bytes
+        return (
+            used.argument_size_in_bytes
+            + used.output_size_in_bytes
+            + used.temp_size_in_bytes
+            - used.alias_size_in_bytes
+        )
 
     length = ceil_div(layer.crops, mesh.shape[DATA])
     step = batch_crops(length, sizes.positions * sizes.d)
@@ -81,14 +99,25 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
     batch = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
     add = passes.add.lower(total, dictionary, *batch).compile()
     close = passes.close.lower(total, dictionary).compile()
-    update = kmeans.update.lower(jax.random.key(0), centroids, result(close), objective="gain-shape").compile()
+    update = kmeans.update.lower(
+        jax.random.key(0), centroids, result(close), objective="gain-shape"
+    ).compile()
 
-    whole = 4 * layer.cells * sizes.m  # the centroids outlive each step, and a span's sums the next span
-    memory = max(peak(prepare), peak(update), whole + peak(close), whole + whole // mesh.shape[MODEL] + peak(add))
+    whole = (
+        4 * layer.cells * sizes.m
+    )  # the centroids outlive each step, and a span's sums the next span
+    memory = max(
+        peak(prepare),
+        peak(update),
+        whole + peak(close),
+        whole + whole // mesh.shape[MODEL] + peak(add),
+    )
     rows = layer.crops * sizes.positions
     return LayerPlan(
         *(rows, layer.cells, sizes.m, ceil_div(length, step), memory, _collective_bytes(add, mesh)),
-        iteration_bytes=sum(_collective_bytes(compiled, mesh) for compiled in (prepare, close, update)),
+        iteration_bytes=sum(
+            _collective_bytes(compiled, mesh) for compiled in (prepare, close, update)
+        ),
         operations=2.0 * rows * layer.cells * sizes.m * layer.iterations,
         devices=mesh.size,
     )
@@ -101,7 +130,9 @@ def plan(config: Config, mesh: meshes.MeshLike, memory: int) -> list[LayerPlan]:
     """
     sizes, mesh = layer_sizes(config), meshes.make_mesh(mesh)
     with devices.assume_accelerator(memory):
-        return [_plan_layer(layer, size, mesh) for layer, size in zip(config.layers, sizes, strict=True)]
+        return [
+            _plan_layer(layer, size, mesh) for layer, size in zip(config.layers, sizes, strict=True)
+        ]
 
 
 def describe(plans: list[LayerPlan], memory_gb: float, rate: float) -> str:

@@ -30,7 +30,9 @@ _SENT_AS_IS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16, np.uint
 class Rows(abc.ABC):
     """`n` rows of `d` values, as `batches` batches with `size` rows on each data shard."""
 
-    def __init__(self, mesh: Mesh, n: int, d: int, size: int, batches: int, cache_bytes: int) -> None:
+    def __init__(
+        self, mesh: Mesh, n: int, d: int, size: int, batches: int, cache_bytes: int
+    ) -> None:
         self.mesh, self.n, self.d, self.size, self.batches = mesh, n, d, size, batches
         self._cache_bytes = cache_bytes
         self._cache: dict[int, Batch] = {}
@@ -81,8 +83,12 @@ class Indexed(Rows):
         for start in range(0, self.n, step := max(2**22 // self.d, 1)):
             rows = self.take(np.arange(start, min(start + step, self.n)))
             if (bad := ~(np.abs(rows) <= LARGEST).all(axis=1)).any():
-                fault = "NaN" if np.isnan(rows[bad.argmax()]).any() else f"a value beyond {LARGEST:g}"
-                return InputError(f"{self.name(start + int(bad.argmax()))} holds {fault}; mend or drop it")
+                fault = (
+                    "NaN" if np.isnan(rows[bad.argmax()]).any() else f"a value beyond {LARGEST:g}"
+                )
+                return InputError(
+                    f"{self.name(start + int(bad.argmax()))} holds {fault}; mend or drop it"
+                )
         return super().complain()
 
 
@@ -90,15 +96,21 @@ def _checked_weights(weights: Any, n: int) -> np.ndarray | None:
     if weights is None:
         return None
     weights = np.asarray(weights, np.float64)
-    require(weights.shape == (n,), f"the weights are {weights.shape}; give one for each of {n} rows")
+    require(
+        weights.shape == (n,), f"the weights are {weights.shape}; give one for each of {n} rows"
+    )
     bad = ~np.isfinite(weights) | (weights < 0)
-    require(not bad.any(), f"weight {bad.argmax()} is {weights[bad.argmax()]}; use finite weights >= 0")
+    require(
+        not bad.any(), f"weight {bad.argmax()} is {weights[bad.argmax()]}; use finite weights >= 0"
+    )
     require(weights.any(), "all weights are 0; give some rows a positive weight")
     return (weights / weights.max()).astype(np.float32)
 
 
 def _check_matrix(x: Any, name: str) -> None:
-    require(len(x.shape) == 2 and x.shape[1], f"{name} has shape {x.shape}; reshape it to [rows, d]")
+    require(
+        len(x.shape) == 2 and x.shape[1], f"{name} has shape {x.shape}; reshape it to [rows, d]"
+    )
     real = jnp.issubdtype(x.dtype, jnp.floating) or np.dtype(x.dtype).kind in "iub"
     require(real, f"{name} holds {x.dtype}; convert it to floats or integers")
 
@@ -108,7 +120,9 @@ class HostRows(Indexed):
 
     def __init__(self, mesh: Mesh, parts: Sequence[Any], weights: Any = None) -> None:
         self.parts = parts
-        self.names = [str(getattr(p, "filename", None) or f"array {i}") for i, p in enumerate(parts)]
+        self.names = [
+            str(getattr(p, "filename", None) or f"array {i}") for i, p in enumerate(parts)
+        ]
         for part, name in zip(parts, self.names, strict=True):
             _check_matrix(part, name)
             require(
@@ -211,5 +225,8 @@ def rows_of(x: Any, weights: Any, mesh: Mesh) -> Indexed:
         return isinstance(item, str | os.PathLike) or getattr(item, "ndim", 0) == 2
 
     several = isinstance(x, list | tuple) and x and all(map(is_part, x))
-    parts = [NpyFile(p) if isinstance(p, str | os.PathLike) else np.asanyarray(p) for p in (x if several else [x])]
+    parts = [
+        NpyFile(p) if isinstance(p, str | os.PathLike) else np.asanyarray(p)
+        for p in (x if several else [x])
+    ]
     return HostRows(mesh, parts, weights)

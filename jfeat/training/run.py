@@ -16,7 +16,12 @@ from jfeat.training.crops import Crops
 from jfeat.training.layers import Partial
 from jfeat.whitening import Whitener
 
-CONFIG, METRICS, SKIPPED, CHECKPOINTS = "config.json", "metrics.jsonl", "skipped.json", "checkpoints"
+CONFIG, METRICS, SKIPPED, CHECKPOINTS = (
+    "config.json",
+    "metrics.jsonl",
+    "skipped.json",
+    "checkpoints",
+)
 
 Metrics = list[dict[str, Any]]
 
@@ -57,10 +62,16 @@ class Run:
     def metrics(self) -> Metrics:
         if not self._has(METRICS):
             return []
-        return [json.loads(line) for line in hosts.on_first((self.path / METRICS).read_text).splitlines()]
+        return [
+            json.loads(line)
+            for line in hosts.on_first((self.path / METRICS).read_text).splitlines()
+        ]
 
     def _refuse(self, differences: list[str]) -> None:
-        require(not differences, f"{self.path} holds another run: {'; '.join(sorted(differences))}. Choose a new --out")
+        require(
+            not differences,
+            f"{self.path} holds another run: {'; '.join(sorted(differences))}. Choose a new --out",
+        )
 
     def check(self, config: Config, reused: dict[str, Any] | None) -> None:
         """Refuse a folder that cannot be written or that holds something else."""
@@ -78,10 +89,17 @@ class Run:
         data = {"images": crops.usable, "checksum": crops.checksum, "sources": crops.manifest.specs}
         if self._has(CONFIG):
             old = self.about()["data"]
-            differ = f"it learned from other images ({old['images']} of them; these are {crops.usable})"
+            differ = (
+                f"it learned from other images ({old['images']} of them; these are {crops.usable})"
+            )
             self._refuse([differ] if old["checksum"] != crops.checksum else [])
             return
-        about = {"config": dataclasses.asdict(config), "data": data, "reused": reused, "jax": jax.__version__}
+        about = {
+            "config": dataclasses.asdict(config),
+            "data": data,
+            "reused": reused,
+            "jax": jax.__version__,
+        }
 
         def write() -> None:
             storage.write_json(self.path / CONFIG, about)
@@ -99,7 +117,9 @@ class Run:
             arrays, network = model_file.flatten(below)
             if partial is not None:
                 own = {**partial.whitener._asdict(), "filters": partial.filters}
-                arrays |= jax.device_get({f"next.{name}": a for name, a in own.items() if a is not None})
+                arrays |= jax.device_get(
+                    {f"next.{name}": a for name, a in own.items() if a is not None}
+                )
             iterations = None if partial is None else partial.iterations
             state = {"network": network, "iterations": iterations, "metrics": metrics}
             checkpoints.save(self.path / CHECKPOINTS, arrays, state)

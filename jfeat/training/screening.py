@@ -33,7 +33,11 @@ class Screen:
         self.passes, mesh = passes, rows.mesh
 
         def search(precision: kernels.Precision, centre: bool = True) -> Search:
-            return Search(precision, kernel or kernels.default_kernel(precision, mesh.local_devices[0]), centre)
+            return Search(
+                precision,
+                kernel or kernels.default_kernel(precision, mesh.local_devices[0]),
+                centre,
+            )
 
         if precision is None and (k < 64 or rows.n * k * rows.d < WORTHWHILE):
             precision = "float32"
@@ -45,7 +49,9 @@ class Screen:
         if not np.isfinite(x).all():
             raise rows.complain()
         directions = x / np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-37)
-        mean = np.square(directions.mean(axis=0)).sum() / max(np.square(directions).sum(axis=1).mean(), 1e-37)
+        mean = np.square(directions.mean(axis=0)).sum() / max(
+            np.square(directions).sum(axis=1).mean(), 1e-37
+        )
         if passes.objective == "spherical" and mean < 0.25:
             self.ladder.insert(0, search("int8", centre=False))
         shards = mesh.shape[meshes.DATA]

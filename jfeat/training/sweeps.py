@@ -20,7 +20,9 @@ from jfeat.training.rows import Rows
 T = TypeVar("T")
 
 
-def in_order(work: Callable[[Any], T], items: Sequence[Any], mesh: Mesh, *, threads: bool = True) -> Iterator[T]:
+def in_order(
+    work: Callable[[Any], T], items: Sequence[Any], mesh: Mesh, *, threads: bool = True
+) -> Iterator[T]:
     """`map(work, items)`, a few at a time if the mesh is a single CPU device.
 
     XLA's CPU back end gains little from more cores on tiles that fit a cache, but it runs

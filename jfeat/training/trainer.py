@@ -27,11 +27,17 @@ def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str
     """Another run's lower layers, as far as their settings are this config's."""
     network, other = model_file.load(path), Run(path).config()
     for name in ("crop", "colour"):
-        require(getattr(other, name) == getattr(config, name), f"{path} has {name} {getattr(other, name)}; use the same")
+        require(
+            getattr(other, name) == getattr(config, name),
+            f"{path} has {name} {getattr(other, name)}; use the same",
+        )
     require(len(config.layers) > 1, "there is only one layer, so none below it to reuse")
     same = [a == b for a, b in zip(other.layers, config.layers[:-1], strict=False)]
     changed = [k for k, v in vars(other.layers[0]).items() if v != getattr(config.layers[0], k)]
-    require(same[0], f"the first layer of {path} differs in {', '.join(changed)}; give the same settings")
+    require(
+        same[0],
+        f"the first layer of {path} differs in {', '.join(changed)}; give the same settings",
+    )
     network = network.lowest([*same, False].index(False))
     checksum = hashlib.sha256(model_file.pack(*model_file.flatten(network))).hexdigest()[:24]
     return network, {"layers": len(network.layers), "checksum": checksum}
@@ -64,7 +70,9 @@ def train(
     layer_sizes(config)
     mesh = meshes.make_mesh(mesh)
     planning.require_room(config, mesh, cache_bytes)
-    require(not profile or (out and not storage.is_remote(out)), "a profile needs a local run folder")
+    require(
+        not profile or (out and not storage.is_remote(out)), "a profile needs a local run folder"
+    )
     network, reused = Network(crop=config.crop, channels=config.channels), None
     if reuse is not None:
         network, reused = _reusable(reuse, config)
@@ -91,20 +99,32 @@ def train(
             if profile:
                 options = jax.profiler.ProfileOptions()
                 options.python_tracer_level = 0
-                stack.enter_context(jax.profiler.trace(run.path / "profile", profiler_options=options))
+                stack.enter_context(
+                    jax.profiler.trace(run.path / "profile", profiler_options=options)
+                )
 
         def record(figures: dict[str, Any], state: Partial | Network) -> None:
             metrics.append(figures)
             monitor.on_tick()
             if run:
-                run.save(*((state, None) if isinstance(state, Network) else (network, state)), metrics)
+                run.save(
+                    *((state, None) if isinstance(state, Network) else (network, state)), metrics
+                )
                 if told_to_stop():
                     log.warning("stopped at a checkpoint; run the same command again to resume")
                     raise SystemExit(stopping.STATUS)
 
         for index in range(len(network.layers), len(config.layers)):
             key = jax.random.fold_in(jax.random.key(config.seed), index + 1)
-            layer = fit_layer(key, crops, config.layers[index], network, cache_bytes=cache_bytes, resume=partial, record=record)
+            layer = fit_layer(
+                key,
+                crops,
+                config.layers[index],
+                network,
+                cache_bytes=cache_bytes,
+                resume=partial,
+                record=record,
+            )
             network, partial = network.stack(layer), None
         if run:
             run.finish(network, metrics)

@@ -9,8 +9,12 @@ from jfeat.config import Config, LayerConfig
 from jfeat.errors import InputError, require
 
 _AT_LEAST = {
-    **dict.fromkeys(("size", "stride", "crops", "components", "cells", "groups", "seeds", "min_members"), 1),
-    **dict.fromkeys(("norm_eps", "whiten_eps", "iterations", "damping", "tau", "tau_quantile", "delta"), 0),
+    **dict.fromkeys(
+        ("size", "stride", "crops", "components", "cells", "groups", "seeds", "min_members"), 1
+    ),
+    **dict.fromkeys(
+        ("norm_eps", "whiten_eps", "iterations", "damping", "tau", "tau_quantile", "delta"), 0
+    ),
 }
 
 
@@ -29,10 +33,16 @@ def _check_values(layer: LayerConfig) -> None:
         elif value is not None and name in _AT_LEAST:
             whole = int in (kind, *get_args(kind))
             require(not whole or isinstance(value, int), f"{name} is {value}; give a whole number")
-            require(_AT_LEAST[name] <= value < math.inf, f"{name} is {value}; choose {_AT_LEAST[name]} or more")
+            require(
+                _AT_LEAST[name] <= value < math.inf,
+                f"{name} is {value}; choose {_AT_LEAST[name]} or more",
+            )
     require(0 < layer.power <= 4, f"power is {layer.power}; choose one above 0 and up to 4")
     require(layer.tau_quantile <= 1, f"tau_quantile is {layer.tau_quantile}; choose 0 to 1")
-    require(layer.groups <= layer.cells, f"groups is {layer.groups}; choose at most {layer.cells}, the cells")
+    require(
+        layer.groups <= layer.cells,
+        f"groups is {layer.groups}; choose at most {layer.cells}, the cells",
+    )
 
 
 def layer_sizes(config: Config) -> list[Sizes]:
@@ -52,10 +62,18 @@ def layer_sizes(config: Config) -> list[Sizes]:
             d, rows = layer.size**2 * channels, layer.crops * side**2
             require(d > 1, "a patch of one value is 0 once normalised; choose a larger size")
             whitening.check_dimensions(d)
-            require(rows >= layer.cells, f"{rows} rows cannot train {layer.cells} cells; add crops or drop cells")
-            require(rows < 2**31, f"{rows:,} rows are too many to count; use fewer than {2**31 // side**2:,} crops")
+            require(
+                rows >= layer.cells,
+                f"{rows} rows cannot train {layer.cells} cells; add crops or drop cells",
+            )
+            require(
+                rows < 2**31,
+                f"{rows:,} rows are too many to count; use fewer than {2**31 // side**2:,} crops",
+            )
         except InputError as error:
             raise InputError(f"layers.{index}: {error}") from None
-        sizes.append(Sizes(side**2, d, min(layer.components or d, d) if layer.whiten == "pca" else d))
+        sizes.append(
+            Sizes(side**2, d, min(layer.components or d, d) if layer.whiten == "pca" else d)
+        )
         channels = layer.groups
     return sizes
