@@ -114,19 +114,19 @@ def map_tiles(f: Callable[[Any], T], rows: Any, most: int) -> T:
 
 
 def fold_tiles(
-    f: Callable[[T, Array, Array], T], carry: T, x: Array, weights: Array, most: int, *uses: Any
+    f: Callable[[T, Any, Array], T], carry: T, rows: Any, weights: Array, most: int, *uses: Any
 ) -> T:
-    """Thread `carry` through `f(carry, x, weights)` by tiles; a row has its weight in one only.
+    """Thread `carry` through `f(carry, rows, weights)` by tiles; a row has its weight in just one.
 
     `uses` are the other arrays that `f` reads, if they may vary over a `shard_map` axis.
     """
-    n, tile, cut = _tiling((x, weights), most)
+    n, tile, cut = _tiling((rows, weights), most)
     if tile == n:
-        return f(carry, x, weights)
+        return f(carry, rows, weights)
 
     def body(carry: T, at: Array) -> tuple[T, None]:
-        x, weights = cut(at)
+        rows, weights = cut(at)
         unseen = jnp.arange(tile) >= at - (n - tile)
-        return f(carry, x, jnp.where(unseen, weights, 0)), None
+        return f(carry, rows, jnp.where(unseen, weights, 0)), None
 
-    return lax.scan(body, varying_like(carry, x, weights, uses), jnp.arange(0, n, tile))[0]
+    return lax.scan(body, varying_like(carry, rows, weights, uses), jnp.arange(0, n, tile))[0]

@@ -131,7 +131,7 @@ def grow(
         link = jnp.where(
             taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines))
         )
-        nearest, cosine = portable.tournament(link, lambda values, _: values)
+        nearest, cosine = (a[:, 0] for a in portable.tournament(link))
         goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
 
         group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on) - 1)

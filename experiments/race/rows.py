@@ -66,7 +66,7 @@ def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
         crops, first = _first_layer(corpus)
         below, config = (
             below.stack(first),
-            jfeat.Config().with_layer(1, components=shape.d).layers[1],
+            jfeat.LayerConfig(size=4, power=0.5, norm_eps=0.01, whiten_eps=1.0, components=shape.d),
         )
     whitener = layers.fit_whitener(crops, below, config)
     rows = features.Features(crops, below, layers.field_of(config), 2 * shape.n, whitener)

@@ -74,13 +74,15 @@ def prepare(
     return _module(kernel).arrange(book)
 
 
-def search(book: Codebook, x: Array, *, model_axis: str | None = None) -> Match:
+def search(book: Codebook, x: Array, *, count: int = 1, model_axis: str | None = None) -> Match:
     """The best centroid of each float32 row [n, d]; ties go to the lowest index.
 
     Scores only order the centroids of one row. Over `model_axis`, labels count across shards.
+    The portable kernel, on a whole codebook, can add `count - 1` likely runners-up.
     """
     rows, row_scale = _round(x, book.codes.dtype, jnp.max(jnp.abs(x), axis=1))
-    labels, scores = _module(book.kernel).search(book, rows, row_scale * book.scale)
+    more = {"count": count} if count > 1 else {}
+    labels, scores = _module(book.kernel).search(book, rows, row_scale * book.scale, **more)
     labels = jnp.where(labels < book.k, labels, 0)  # padding copies centroid 0
     if model_axis is None:
         return Match(labels, scores)

@@ -237,4 +237,4 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
         pad_rows(row_scale, padded),
         book.bias if biased else row_scale,
     )
-    return best_of_blocks(Match(found[0][:, :n], found[1][:, :n]), span)
+    return best_of_blocks(Match(found[0][:, :n, None], found[1][:, :n, None]), span)

@@ -1,81 +1,92 @@
 """The best-match search in plain XLA, for any device.
 
 `argmax` over a tile of scores is ten times slower than the product that made them on a CPU.
-Instead the scores play a tournament: each round takes the elementwise maximum of `FOLD` slices,
-which vectorises, and the winner is then traced back through `FOLD` entries a round.
+Instead the scores play a tournament: each round takes the elementwise maximum of up to `FOLD`
+slices, which vectorises, and the winner is then traced back through as many entries a round.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import even_tile, map_tiles, pad_rows, round_up
+from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, round_up
 from jfeat.devices import on_cpu, tile_values
 from jfeat.kernels.types import Codebook, Match
 
 FOLD = 8
+FINALISTS = 32  # at most
 BLOCK = 8192  # centroids scored at once
 
 
-def _rounds(width: int) -> int:
-    """Rounds that leave a final of 2 to 16 entries."""
-    return 0 if width <= 2 * FOLD else 1 + _rounds(-(-width // FOLD))
+def _folds(k: int) -> list[int]:
+    """How many entries meet in each round."""
+    if k <= FINALISTS:
+        return []
+    fold = min(FOLD, 1 << (ceil_div(k, FINALISTS) - 1).bit_length())
+    return [fold, *_folds(ceil_div(k, fold))]
 
 
 def padded_width(k: int) -> int:
-    """The next width that a tournament can be played on, with little padding."""
-    return round_up(k, FOLD ** min(_rounds(k), 2))
-
-
-def _played(width: int) -> int:
-    """The rounds played on a padded width."""
-    return 1 + _played(width // FOLD) if width > 2 * FOLD and width % FOLD == 0 else 0
+    """The next width that a tournament can be played on."""
+    return round_up(k, math.prod(_folds(k)))
 
 
 def seat(entries: Array) -> Array:
     """Order a padded first axis so that neighbours meet first: ties then go to the lowest index."""
-    rounds = _played(len(entries))
-    digits = entries.reshape(-1, *[FOLD] * rounds, *entries.shape[1:])
-    order = (*range(rounds, -1, -1), *range(rounds + 1, digits.ndim))
+    folds = _folds(len(entries))
+    digits = entries.reshape(-1, *folds[::-1], *entries.shape[1:])
+    order = (*range(len(folds), -1, -1), *range(len(folds) + 1, digits.ndim))
     return digits.transpose(order).reshape(entries.shape)
 
 
-def tournament(raw: Array, score: Callable[[Array, slice | Array], Array]) -> Match:
-    """The best of each row of `score(raw[:, columns], columns)`, whose columns are seated.
+def _leaders(scores: Array, count: int) -> tuple[Array, Array]:
+    """The `count` best of each row, and where they are."""
+    if count > 1:
+        best, at = lax.top_k(scores.astype(jnp.float32), count)
+        return best, at
+    at = jnp.argmax(scores, axis=1, keepdims=True).astype(jnp.int32)
+    return scores.max(axis=1, keepdims=True).astype(jnp.float32), at
 
-    Labels count in the order before seating.
+
+def tournament(
+    raw: Array, score: Callable[[Array, slice | Array], Array] = lambda raw, _: raw, count: int = 1
+) -> Match:
+    """The `count` best finalists [n, count] of `score(raw[:, columns], columns)`.
+
+    The columns are seated, and labels count in the order before that.
     """
-    rounds = _played(raw.shape[1])
-    levels = [(raw, score)]
-    for _ in range(rounds):
-        values, read = levels[-1]
-        width = values.shape[1] // FOLD
-        cuts = [slice(j * width, (j + 1) * width) for j in range(FOLD)]
-        winners = functools.reduce(jnp.maximum, [read(values[:, cut], cut) for cut in cuts])
-        levels.append((winners, lambda values, _: values))
-    values, read = levels.pop()
-    final = read(values, slice(None))
-    labels = column = jnp.argmax(final, axis=1).astype(jnp.int32)
-    for values, read in reversed(levels):
-        width = values.shape[1] // FOLD
-        columns = column[:, None] + width * jnp.arange(FOLD, dtype=jnp.int32)[None]
+    values, read, rounds = raw, score, []
+    for fold in _folds(raw.shape[1]):
+        width = values.shape[1] // fold
+        rounds.append((values, read, fold, width))
+        cuts = [slice(j * width, (j + 1) * width) for j in range(fold)]
+        values = functools.reduce(jnp.maximum, [read(values[:, cut], cut) for cut in cuts])
+        read = lambda values, _: values  # noqa: E731
+    scores, labels = _leaders(read(values, slice(None)), count)
+    column = labels
+    for values, read, fold, width in reversed(rounds):
+        columns = column[..., None] + width * jnp.arange(fold, dtype=jnp.int32)[None, None]
+        columns = columns.reshape(len(raw), -1)
         entries = jnp.take_along_axis(values, columns, axis=1, mode="promise_in_bounds")
-        digit = jnp.argmax(read(entries, columns), axis=1).astype(jnp.int32)
-        labels, column = labels * FOLD + digit, column + width * digit
-    return Match(labels, final.max(axis=1).astype(jnp.float32))
+        digit = read(entries, columns).reshape(-1, count, fold).argmax(axis=2).astype(jnp.int32)
+        labels, column = labels * fold + digit, column + width * digit
+    return Match(labels, scores)
 
 
 def best_of_blocks(matches: Match, width: int) -> Match:
-    """Reduce [blocks, n] matches, each labelled within its `width` centroids, to [n]."""
-    if len(matches.labels) == 1:
+    """Reduce matches [blocks, n, count], each labelled within its `width` centroids."""
+    blocks, n, count = matches.labels.shape
+    if blocks == 1:
         return Match(matches.labels[0], matches.scores[0])
-    block = jnp.argmax(matches.scores, axis=0).astype(jnp.int32)
-    labels = jnp.take_along_axis(matches.labels, block[None], axis=0)[0]
-    return Match(block * width + labels, matches.scores.max(axis=0))
+    labels = matches.labels + width * jnp.arange(blocks, dtype=jnp.int32)[:, None, None]
+    labels, scores = (a.swapaxes(0, 1).reshape(n, -1) for a in (labels, matches.scores))
+    scores, at = _leaders(scores, count)
+    return Match(jnp.take_along_axis(labels, at, axis=1), scores)
 
 
 def arrange(book: Codebook) -> Codebook:
@@ -108,7 +119,8 @@ def _tile_rows(d: int, width: int) -> int:
     return round_up(max(2**20 // width, min(d, 512)), 16)
 
 
-def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
+def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Match:
+    """Matches [n, count]: the best centroid, then the winners of other parts of the codebook."""
     blocks, d, width = book.codes.shape
 
     def in_block(block: tuple[Array, Array | None]) -> Match:
@@ -123,7 +135,7 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
                 shift = bias[None, columns] if isinstance(columns, slice) else bias[columns]
                 return dots.astype(jnp.float32) * row_scale[:, None] + shift
 
-            return tournament(product(rows, codes), score)
+            return tournament(product(rows, codes), score, count)
 
         return map_tiles(in_tile, (rows, row_scale), _tile_rows(d, width))
 

@@ -96,4 +96,4 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
             dimension_semantics=("parallel", "arbitrary", "arbitrary")
         ),
     )(*operands)
-    return Match(labels[0, :n], scores[0, :n])
+    return Match(labels[0, :n, None], scores[0, :n, None])

@@ -29,7 +29,7 @@ class Codebook:
 
 
 class Match(NamedTuple):
-    """Each row's best centroid."""
+    """Each row's best centroids, best first."""
 
-    labels: Array  # [n] int32
-    scores: Array  # [n] float32; higher is better
+    labels: Array  # [n, count] int32
+    scores: Array  # [n, count] float32; higher is better

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jfeat.arrays import even_tile, map_tiles, matmul, outgrows_float32, psum
+from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
 from jfeat.kmeans import matching
 from jfeat.kmeans.matching import Dictionary, Explained, Objective
@@ -28,37 +29,39 @@ def best(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Arra
     """Each row's label, and how well that centroid fits it."""
 
     def in_tile(x: Array) -> tuple[Array, Explained]:
-        labels = matching.match(dictionary, x, model_axis=model_axis)
-        at, mine = matching.own_rows(dictionary.centroids, labels, model_axis)
-        fit = matching.explain(x, dictionary.centroids[at], dictionary.objective)
-        return labels, psum(Explained(*(jnp.where(mine, a, 0) for a in fit)), model_axis)
+        labels = matching.candidates(dictionary, x, model_axis=model_axis)[:, 0]
+        fit = matching.explain_own(
+            dictionary.centroids, x, labels, dictionary.objective, model_axis
+        )
+        return labels, psum(fit, model_axis)
 
     return map_tiles(in_tile, x, matching.tile_rows(x.shape[1]))
 
 
 @functools.partial(jax.jit, static_argnames="model_axis")
-def _best_one(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Array, Array]:
+def scored(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Array, Array]:
     labels, fit = best(dictionary, x, model_axis)
     return labels, fit.score
 
 
-@functools.partial(jax.jit, static_argnames="m")
-def _best_few(dictionary: Dictionary, x: Array, m: int) -> tuple[Array, Array]:
-    centroids, objective = dictionary.centroids, dictionary.objective
-    origin = 0.0 if dictionary.origin is None else dictionary.origin[None]
-    points = centroids - origin
-    # Taking a spherical centroid's length as 1 gives a zero centroid the cosine 0.
-    lengths = jnp.sum(jnp.square(points), axis=1) + (objective == "spherical") * jnp.where(
-        jnp.any(centroids != 0, axis=1), 0.0, 1.0
-    )
+@functools.partial(jax.jit, static_argnames=("m", "objective"))
+def ranked(centroids: Array, x: Array, m: int, objective: Objective) -> tuple[Array, Explained]:
+    """The `m` best centroids [n, m] by a plain float32 sort, and how well each fits."""
+    centroids = matching.canonical(centroids, objective)
+    points, origin, handicap = matching.frame(centroids, objective)
+    lengths = jnp.sum(jnp.square(points), axis=1) + handicap
 
-    def in_tile(x: Array) -> tuple[Array, Array]:
-        dots = matmul(matching.canonical(x, objective) - origin, points.T)
-        ranks = jnp.abs(dots) if objective == "gain-shape" else dots - 0.5 * lengths[None]
-        labels = lax.top_k(ranks, m)[1]
-        return labels, matching.explain(x[:, None], centroids[labels], objective).score
+    def in_tile(x: Array) -> tuple[Array, Explained]:
+        if origin is None:
+            ranks = jnp.abs(matmul(x.astype(jnp.float32), points.T))
+        else:
+            ranks = matmul(matching.canonical(x, objective) - origin[None], points.T)
+            ranks -= 0.5 * lengths[None]
+        labels = lax.top_k(ranks, m)[1] if m > 1 or on_cpu() else ranks.argmax(1, keepdims=True)
+        return labels, matching.explain(x[:, None], centroids[labels], objective)
 
-    return map_tiles(in_tile, x, max(2**23 // max(len(centroids), m * x.shape[1]), 16))
+    values = 2**23 if on_cpu() else tile_values() // 4
+    return map_tiles(in_tile, x, max(values // max(len(centroids), m * x.shape[1]), 16))
 
 
 def _run(
@@ -95,13 +98,13 @@ def _run(
         jax.block_until_ready(parts[-1:])  # reading stays one batch ahead
         found = find(dictionary, batch)
         parts.append((found[0][overlap:], found[1][overlap:]) if overlap else found)
-    ranked, scored = (np.concatenate(part) for part in zip(*parts, strict=True))
-    bad = ~np.isfinite(scored.reshape(n, -1)[:, 0])
+    chosen, values = (np.concatenate(part) for part in zip(*parts, strict=True))
+    bad = ~np.isfinite(values.reshape(n, -1)[:, 0])
     require(
         not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it"
     )
-    sizes = np.bincount(ranked.reshape(n, -1)[:, 0], minlength=k).astype(np.int32)
-    return Assignment(*jax.device_put((ranked, scored, sizes)))
+    sizes = np.bincount(chosen.reshape(n, -1)[:, 0], minlength=k).astype(np.int32)
+    return Assignment(*jax.device_put((chosen, values, sizes)))
 
 
 def assign(
@@ -117,11 +120,16 @@ def assign(
     [0, 0, 1]
     """
     return _run(
-        functools.partial(_best_one, model_axis=model_axis), centroids, x, objective, model_axis
+        functools.partial(scored, model_axis=model_axis), centroids, x, objective, model_axis
     )
 
 
 def top(centroids: Any, x: Any, m: int, *, objective: Objective) -> Assignment:
     """Like `assign`, with each row's `m` best centroids, best first."""
     require(1 <= m <= len(centroids), f"m is {m}; choose 1 to {len(centroids)}, the centroid count")
-    return _run(functools.partial(_best_few, m=m), centroids, x, objective)
+
+    def find(dictionary: Dictionary, x: Array) -> tuple[Array, Array]:
+        labels, fit = ranked(dictionary.centroids, x, m, objective)
+        return labels, fit.score
+
+    return _run(find, centroids, x, objective)

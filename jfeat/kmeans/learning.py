@@ -12,7 +12,7 @@ from jfeat.arrays import fold_tiles, gather, inverse_norm, psum, unit, varying_l
 from jfeat.errors import require
 from jfeat.kernels import segments
 from jfeat.kmeans import matching
-from jfeat.kmeans.matching import Dictionary, Objective
+from jfeat.kmeans.matching import Objective
 
 
 class Statistics(NamedTuple):
@@ -50,26 +50,32 @@ def span_rows(k: int, d: int) -> int:
 
 def accumulate(
     total: Statistics,
-    dictionary: Dictionary,
+    centroids: Array,
     x: Array,
     weights: Array,
+    labels: Array,
     *,
+    objective: Objective,
+    defer_loss: bool = False,
     model_axis: str | None = None,
 ) -> Statistics:
-    """Add rows to running statistics, which need `complete` after the last batch."""
-    centroids, objective = dictionary.centroids, dictionary.objective
+    """Add rows to the statistics of the canonical centroids that `labels` [n] name.
+
+    Where cosines are far from 1, the spherical loss follows from the sums, which saves reading
+    the centroids: pass `defer_loss`, and call `with_loss` after the last batch.
+    """
     k, d = centroids.shape
 
-    def add_tile(total: Statistics, x: Array, weights: Array) -> Statistics:
-        labels = matching.match(dictionary, x, model_axis=model_axis)
-        labels, mine = matching.own_rows(centroids, labels, model_axis)
-        fit = matching.explain(x, centroids[labels], objective)
-        live = mine & (weights > 0) & (fit.gain != 0)
+    def add_tile(total: Statistics, rows: tuple[Array, Array], weights: Array) -> Statistics:
+        x, labels = rows
+        fit = matching.explain_own(centroids, x, labels, objective, model_axis)
+        labels, _ = matching.own_rows(centroids, labels, model_axis)
+        live = (weights > 0) & (fit.gain != 0)
         if objective == "gain-shape":  # a row at right angles to every filter still counts
-            live = mine & (weights > 0) & ((fit.gain != 0) | (fit.loss != 0))
+            live |= (weights > 0) & (fit.loss != 0)
         weights = jnp.where(live, weights, 0)
         pull = weights * fit.gain
-        loss = jnp.zeros_like(pull) if dictionary.wide else weights * fit.loss
+        loss = jnp.zeros_like(pull) if defer_loss else weights * fit.loss
         tallies = jnp.stack([live.astype(jnp.float32), weights, loss, pull], axis=1)
 
         def terms(at: Any) -> tuple[Array, Array]:
@@ -82,22 +88,19 @@ def accumulate(
         counts = total.counts + tally[:, 0].astype(jnp.int32)
         return Statistics(sums, counts, *(old + tally[:, i] for i, old in enumerate(total[2:], 1)))
 
-    def add_span(total: Statistics, x: Array, weights: Array) -> Statistics:
-        return fold_tiles(add_tile, total, x, weights, matching.tile_rows(d), centroids)
+    def add_span(total: Statistics, rows: tuple[Array, Array], weights: Array) -> Statistics:
+        return fold_tiles(add_tile, total, rows, weights, matching.tile_rows(d), centroids)
 
     if len(x) <= span_rows(k, d):
-        return add_span(total, x, weights)
+        return add_span(total, (x, labels), weights)
     return fold_tiles(
-        lambda total, x, weights: merge(total, add_span(empty(k, d), x, weights)),
-        *(total, x, weights, span_rows(k, d), centroids),
+        lambda total, rows, weights: merge(total, add_span(empty(k, d), rows, weights)),
+        *(total, (x, labels), weights, span_rows(k, d), centroids),
     )
 
 
-def complete(total: Statistics, dictionary: Dictionary) -> Statistics:
-    """Where cosines are far from 1, the loss follows from the sums, which saves a pass."""
-    if not dictionary.wide:
-        return total
-    loss = total.mass - jnp.sum(total.sums * dictionary.centroids, axis=1)
+def with_loss(total: Statistics, centroids: Array) -> Statistics:
+    loss = total.mass - jnp.sum(total.sums * centroids, axis=1)
     return total._replace(loss=jnp.where(loss < 1e-5 * total.mass, 0, loss))
 
 
@@ -132,12 +135,26 @@ def statistics(
             kernel=kernel,
             model_axis=model_axis,
         )
-        total = accumulate(total, dictionary, x, weights, model_axis=model_axis)
+        found = matching.candidates(dictionary, x, model_axis=model_axis)[:, 0]
+        total = accumulate(
+            total,
+            dictionary.centroids,
+            x,
+            weights,
+            found,
+            objective=objective,
+            model_axis=model_axis,
+        )
     return psum(total, data_axis)
 
 
 def move(
-    centroids: Array, statistics: Statistics, *, objective: Objective, damping: Array | float
+    centroids: Array,
+    statistics: Statistics,
+    *,
+    objective: Objective,
+    damping: Array | float,
+    orient: bool,
 ) -> tuple[Array, Array]:
     """The centroids that best fit their rows, and the weight [k] that now stands behind each."""
     centroids = matching.canonical(centroids, objective)
@@ -147,7 +164,14 @@ def move(
     sums = statistics.sums + jnp.reshape(damping, (-1, 1)) * centroids
     scale = inverse_norm(sums)
     moved = jnp.where(scale[:, None] == 0, centroids, sums * scale[:, None])
+    if orient:
+        moved = jnp.where(statistics.response[:, None] < 0, -moved, moved)
     return moved, jnp.where(scale == 0, 0, 1 / scale)
+
+
+def mean_loss(statistics: Statistics) -> Array:
+    """Takes NumPy arrays too."""
+    return statistics.loss.sum() / statistics.mass.sum().clip(1e-37)
 
 
 def reseed(
@@ -176,7 +200,7 @@ def reseed(
         child = matching.canonical(centroids[donor] + length[:, None] * direction, objective)
         return jnp.where(vacant[:, None], child, centroids)
 
-    info = Info(loss.sum() / jnp.maximum(mass.sum(), 1e-37), counts, vacant.sum(dtype=jnp.int32))
+    info = Info(mean_loss(statistics), counts, vacant.sum(dtype=jnp.int32))
     return lax.cond(vacant.any(), split, lambda: varying_like(centroids, key)), info
 
 
@@ -197,9 +221,7 @@ def update(
     filter's sign open; `orient` turns each so that its rows respond positively on the whole.
     """
     matching.check_objective(objective)
-    moved, _ = move(centroids, statistics, objective=objective, damping=damping)
-    if orient:
-        moved = jnp.where(statistics.response[:, None] < 0, -moved, moved)
+    moved, _ = move(centroids, statistics, objective=objective, damping=damping, orient=orient)
     if model_axis is None:
         return reseed(key, moved, statistics, objective=objective)
     # A donor may live on another shard.

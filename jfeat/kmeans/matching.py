@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat import kernels
-from jfeat.arrays import inverse_norm, psum, round_up, unit
+from jfeat.arrays import inverse_norm, map_tiles, psum, round_up, unit
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
+from jfeat.kernels.portable import product
 
 Objective = Literal["gain-shape", "spherical", "euclidean"]
 
@@ -24,13 +25,9 @@ class Dictionary:
 
     centroids: Array  # [k, d] float32, of length 1 unless the objective is Euclidean
     origin: Array | None  # [d], taken off rows and centroids before they are rounded
+    basis: Array | None  # [d, m], on which they are then projected
     book: kernels.Codebook
     objective: Objective = dataclasses.field(metadata={"static": True})
-
-    @property
-    def wide(self) -> bool:
-        """Whether this is a spherical search that trusts its rows to surround the origin."""
-        return self.objective == "spherical" and self.origin is None
 
 
 class Explained(NamedTuple):
@@ -75,6 +72,29 @@ def _origin(centroids: Array, model_axis: str | None) -> Array:
     return jnp.where(2 * below >= len(sample), sample, jnp.inf).min(axis=0)
 
 
+class Frame(NamedTuple):
+    """Centroids as a search compares them."""
+
+    points: Array  # [k, d]
+    origin: Array | None  # [d], taken off them; then the nearest is best, else the largest dot
+    handicap: Array | float  # added to squared distances
+
+
+def frame(
+    centroids: Array, objective: Objective, centre: bool = True, model_axis: str | None = None
+) -> Frame:
+    """On the unit sphere the nearest centroid has the largest cosine. So a spherical search can
+    move its origin into the data just as a Euclidean one does, and resolve a narrow cone."""
+    if objective == "gain-shape" or (objective == "spherical" and not centre):
+        return Frame(centroids, None, 0.0)
+    origin = _origin(centroids, model_axis)
+    if objective == "euclidean":
+        return Frame(centroids - origin[None], origin, 0.0)
+    origin = jnp.where(jnp.sum(jnp.square(origin)) > 0.25, origin, 0)
+    zero = jnp.all(centroids == 0, axis=1)  # such a centroid has the cosine 0
+    return Frame(centroids - origin[None], origin, zero.astype(jnp.float32))
+
+
 def prepare(
     centroids: Array,
     *,
@@ -82,46 +102,86 @@ def prepare(
     precision: kernels.Precision = "float32",
     kernel: kernels.Kernel | None = None,
     centre: bool = True,
+    basis: Array | None = None,
     model_axis: str | None = None,
 ) -> Dictionary:
-    """Get centroids [k, d] ready for `match`.
+    """Get centroids [k, d] ready for `candidates`.
 
-    On the unit sphere the nearest centroid has the largest cosine, so a spherical search can
-    move its origin into the data just as a Euclidean one does, and resolve a narrow cone.
-    `centre=False` skips that, for a cheaper kernel on rows that surround the origin.
+    `centre=False` gives a cheaper spherical search, for rows that surround the origin. With an
+    orthonormal `basis` [d, m], the search looks only along those directions.
     """
     check_objective(objective)
     centroids = canonical(centroids, objective)
+    points, origin, handicap = frame(centroids, objective, centre, model_axis)
     metric: kernels.Metric = "absolute" if objective == "gain-shape" else "dot"
-    origin, points = None, centroids
-    handicap: Array | float = 0.0
-    if objective == "euclidean" or (objective == "spherical" and centre):
-        metric, origin = "distance", _origin(centroids, model_axis)
-        if objective == "spherical":
-            origin = jnp.where(jnp.sum(jnp.square(origin)) > 0.25, origin, 0)
-            handicap = jnp.where(jnp.any(centroids != 0, axis=1), 0.0, 1.0)  # a cosine of 0
-        points = centroids - origin[None]
     book = kernels.prepare(
-        points,
-        metric=metric,
+        _along(basis, points),
+        metric=metric if origin is None else "distance",
         precision=precision,
         kernel=kernel,
         handicap=handicap,
         model_axis=model_axis,
     )
-    return Dictionary(centroids, origin, book, objective)
+    return Dictionary(centroids, origin, basis, book, objective)
 
 
-def match(dictionary: Dictionary, x: Array, *, model_axis: str | None = None) -> Array:
-    """The label [n] of each row's best centroid, at the dictionary's precision."""
-    x = x.astype(jnp.float32)
-    if dictionary.origin is None:
-        return kernels.search(dictionary.book, x, model_axis=model_axis).labels
-    points = canonical(x, dictionary.objective) - dictionary.origin[None]
-    labels = kernels.search(dictionary.book, points, model_axis=model_axis).labels
-    if dictionary.objective == "euclidean":
-        return labels
-    return jnp.where(inverse_norm(x) == 0, 0, labels)  # a zero row ties everywhere
+def _along(basis: Array | None, x: Array) -> Array:
+    return x if basis is None else product(x.astype(jnp.bfloat16), basis.astype(jnp.bfloat16))
+
+
+def candidates(
+    dictionary: Dictionary, x: Array, count: int = 1, model_axis: str | None = None
+) -> Array:
+    """Labels [n, count]: each row's best centroid at the dictionary's precision, and runners-up."""
+    objective, origin = dictionary.objective, dictionary.origin
+
+    def in_tile(x: Array) -> Array:
+        x = x.astype(jnp.float32)
+        points = x if origin is None else canonical(x, objective) - origin[None]
+        points = _along(dictionary.basis, points)
+        labels = kernels.search(dictionary.book, points, count=count, model_axis=model_axis).labels
+        if origin is None or objective == "euclidean":
+            return labels
+        return jnp.where(inverse_norm(x)[:, None] == 0, 0, labels)  # a zero row ties everywhere
+
+    return map_tiles(in_tile, x, tile_rows(x.shape[1]))
+
+
+def ranking(centroids: Array, objective: Objective) -> tuple[Array, Array]:
+    """Points [k, d] and a bias [k] whose `x . point + bias` orders canonical centroids."""
+    points, origin, _ = frame(centroids, objective, centre=False)
+    if origin is None:
+        return points, jnp.zeros(len(points), jnp.float32)
+    return points, -jnp.sum(points * (origin[None] + 0.5 * points), axis=1)
+
+
+def settle(
+    ranking: tuple[Array, Array], x: Array, candidates: Array, objective: Objective
+) -> Array:
+    """The best [n, 1] of each row's `candidates` [n, count], in float32."""
+    points, bias = ranking
+
+    def in_tile(tile: tuple[Array, Array]) -> Array:
+        x, labels = tile
+        chosen = points.at[labels].get(mode="promise_in_bounds")
+        return jnp.einsum(
+            "nd,nmd->nm", x.astype(jnp.float32), chosen, precision=lax.Precision.DEFAULT
+        )
+
+    dots = map_tiles(
+        in_tile, (x, candidates), round_up(2**12 // x.shape[1] + 1, 16)
+    )  # a core's cache
+    scores = jnp.abs(dots) if objective == "gain-shape" else dots + bias[candidates]
+    return jnp.take_along_axis(candidates, scores.argmax(axis=1, keepdims=True), axis=1)
+
+
+def explain_own(
+    centroids: Array, x: Array, labels: Array, objective: Objective, model_axis: str | None = None
+) -> Explained:
+    """`explain` by labels [n]. A row whose centroid is on another model shard gets zeros."""
+    at, mine = own_rows(centroids, labels, model_axis)
+    fit = explain(x, centroids[at], objective)
+    return fit if model_axis is None else Explained(*(jnp.where(mine, a, 0) for a in fit))
 
 
 def explain(x: Array, chosen: Array, objective: Objective) -> Explained:
@@ -143,5 +203,5 @@ def explain(x: Array, chosen: Array, objective: Objective) -> Explained:
 def tile_rows(d: int) -> int:
     """Rows to take through all steps at once: a cache's worth, or enough to fill an accelerator."""
     if on_cpu():
-        return round_up(min(max(2**19 // d, 1024), 2**14), 16)
+        return round_up(min(max(2**20 // d, 1024), 2**16), 16)
     return round_up(min(tile_values() // d, 2**24), 16)

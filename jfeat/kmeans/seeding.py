@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, map_tiles, unit, varying_like
+from jfeat.arrays import ceil_div, unit, varying_like
 from jfeat.errors import require
 from jfeat.kernels import segments
-from jfeat.kmeans import matching
+from jfeat.kmeans import assignment, matching
 from jfeat.kmeans.matching import Objective
 
 
@@ -61,13 +61,8 @@ def plus_plus(
     candidates = min(max(2 * keep, 8), len(x))
 
     def nearest(chosen: Array) -> tuple[Array, Array]:
-        dictionary = matching.prepare(x[chosen], objective=objective)
-
-        def in_tile(x: Array) -> tuple[Array, Array]:
-            labels = matching.match(dictionary, x)
-            return labels, matching.explain(x, dictionary.centroids[labels], objective).loss
-
-        return map_tiles(in_tile, x, matching.tile_rows(x.shape[1]))
+        labels, fit = assignment.best(matching.prepare(x[chosen], objective=objective), x, None)
+        return labels, fit.loss
 
     def add(loss: Array, key: Array) -> tuple[Array, Array]:
         wanted = odds * loss

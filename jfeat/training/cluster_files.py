@@ -32,8 +32,8 @@ def _labelled(
 
     def label(index: int) -> dict[str, np.ndarray]:
         x = rows.batch(index)[0]
-        labels, fit = passes.best(dictionary, x)
-        found = meshes.to_host(rows.mesh, {"labels": labels, "scores": fit.score})
+        labels, scores = passes.best(dictionary, x)
+        found = meshes.to_host(rows.mesh, {"labels": labels, "scores": scores})
         if top:
             few = kmeans.top(centroids, meshes.to_host(rows.mesh, x), top, objective=objective)
             found |= {"top_labels": np.asarray(few.labels), "top_scores": np.asarray(few.scores)}

@@ -19,7 +19,7 @@ from jfeat.training.mesh import DATA, MeshLike
 from jfeat.training.monitor import Monitor, Tick
 from jfeat.training.passes import Passes, Search, passes_for
 from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of
-from jfeat.training.screening import Screen
+from jfeat.training.screening import Choice, Screen
 from jfeat.training.sweeps import sweep
 
 Init = Literal["kmeans++", "rows", "gaussian"]
@@ -28,13 +28,13 @@ Init = Literal["kmeans++", "rows", "gaussian"]
 class Fit(NamedTuple):
     centroids: Array  # [k, d] float32; float64 on the host if float32 could not hold them
     objective: np.ndarray  # [iterations]: the mean left unexplained, before each update
-    precision: tuple[str, ...]  # of each iteration's search
+    search: tuple[str, ...]  # how each iteration searched, such as "int8" or "shortlist"
 
 
 class Iteration(NamedTuple):
     centroids: Array  # after the update
     info: Info  # on the host
-    search: Search
+    search: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,21 +88,21 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
     return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)
 
 
-def _full_pass(passes: Passes, rows: Rows, dictionary: Any, k: int, tick: Tick) -> Statistics:
-    total = sweep(
-        rows,
-        passes.start,
-        lambda total, x, weights: passes.add(total, dictionary, x, weights),
-        passes.merge,
-        learning.span_rows(k, rows.d),
-        tick,
-        threads=k * rows.d <= 2**26,  # each thread has sums of its own
-    )
-    return passes.close(total, dictionary)
+def _full_pass(
+    passes: Passes, rows: Rows, centroids: Array, choice: Choice, tick: Tick
+) -> Statistics:
+    def add(total: Statistics, index: int, x: Array, weights: Array) -> Statistics:
+        return passes.add(total, centroids, x, weights, choice.find(index, x), choice.defer_loss)
+
+    span = learning.span_rows(*centroids.shape)
+    threads = centroids.size <= 2**26  # each thread has sums of its own
+    total = sweep(rows, passes.start, add, passes.merge, span, tick, threads=threads)
+    return passes.close(total, centroids, choice.defer_loss)
 
 
-_move = jax.jit(learning.move, static_argnames="objective")
+_move = jax.jit(learning.move, static_argnames=("objective", "orient"))
 _reseed = jax.jit(learning.reseed, static_argnames="objective")
+_canonical = jax.jit(matching.canonical, static_argnames="objective")
 
 
 def _mini_batches(
@@ -122,14 +122,15 @@ def _mini_batches(
     behind: Any = np.full(len(centroids), how.damping, np.float32)
     for at in np.array_split(rng.permutation(rows.n), steps):
         at.sort()
-        padding = size * shards - len(at)
-        x = np.pad(rows.take(at), ((0, padding), (0, 0))).reshape(shards, size, -1)
-        weights = np.pad(rows.weigh(at), (0, padding)).reshape(shards, size)
-        batch = meshes.shard_rows(rows.mesh, list(zip(x, weights, strict=True)).__getitem__)
-        dictionary = passes.prepare(centroids, search)
-        found = passes.close(passes.add(passes.start(), dictionary, *batch), dictionary)
-        centroids, behind = _move(centroids, found, objective=how.objective, damping=behind)
-        total = found if total is None else passes.merge(total, found)
+        x, weights = meshes.deal(rows.mesh, (rows.take(at), rows.weigh(at)), size)
+        found = passes.find(passes.prepare(centroids, search), x, 1)
+        part = passes.close(
+            passes.add(passes.start(), centroids, x, weights, found, False), centroids, False
+        )
+        centroids, behind = _move(
+            centroids, part, objective=how.objective, damping=behind, orient=False
+        )
+        total = part if total is None else passes.merge(total, part)
         tick()
     assert total is not None
     return centroids, total
@@ -138,35 +139,38 @@ def _mini_batches(
 def iterate(
     key: Array, rows: Rows, centroids: Any, how: Learner, iterations: range, tick: Tick
 ) -> Iterator[Iteration]:
-    """Run the numbered iterations. Each depends only on the key, its number and the centroids."""
+    """Run the numbered iterations, from canonical centroids.
+
+    An iteration that searches anew depends only on the key, its number and the centroids, so a
+    fit that starts again from one gives the same bits.
+    """
     k, objective = len(centroids), how.objective
     passes = passes_for(rows.mesh, objective, k, rows.d)
-    screen = Screen(passes, rows, k, host_rng(key, 1), how.precision, how.kernel)
+    screen = Screen(
+        passes, rows, host_rng(key, 1), how.precision, how.kernel, prune=how.batch_size is None
+    )
     centroids = meshes.replicate(rows.mesh, centroids)
     stream = host_rng(key, 2).integers(2**63)
     for number in iterations:
         rng = np.random.default_rng([stream, number])
-        search, dictionary = screen.choose(centroids)
+        choice = screen.choose(centroids)
         if how.batch_size is None:
-            total = _full_pass(passes, rows, dictionary, k, tick)
-            del dictionary
-            centroids, info = kmeans.update(
-                _draw_key(rng),
-                centroids,
-                total,
-                objective=objective,
-                damping=how.damping,
-                orient=how.orient,
+            total = _full_pass(passes, rows, centroids, choice, tick)
+            centroids, _ = _move(
+                centroids, total, objective=objective, damping=how.damping, orient=how.orient
             )
         else:
-            assert isinstance(rows, Indexed)
-            centroids, total = _mini_batches(passes, rows, centroids, search, how, rng, tick)
-            centroids, info = _reseed(_draw_key(rng), centroids, total, objective=objective)
-        del total
-        info = jax.device_get(info)
+            assert isinstance(rows, Indexed) and choice.search
+            centroids, total = _mini_batches(passes, rows, centroids, choice.search, how, rng, tick)
+        tallies = jax.device_get(total._replace(sums=None))  # type: ignore[arg-type]
+        info = Info(learning.mean_loss(tallies), tallies.counts, 0)  # type: ignore[arg-type]
         if not np.isfinite(info.objective):
             raise rows.complain()
-        yield Iteration(centroids, info, search)
+        if not tallies.counts.all():  # most fits never need this compiled
+            centroids, info = _reseed(_draw_key(rng), centroids, total, objective=objective)
+        name = choice.name
+        del total, choice
+        yield Iteration(centroids, jax.device_get(info), name)
 
 
 def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
@@ -215,13 +219,14 @@ def fit_rows(
             centroids if rows.shift is None else np.asarray(centroids) - rows.shift
         ).astype(np.float32)
 
+    centroids = _canonical(centroids, how.objective)
     history: list[float] = []
-    precisions = []
+    searches = []
     pieces = ceil_div(rows.n, how.batch_size) if how.batch_size else rows.batches
     with monitor.stage("K-means", iterations * pieces) as tick:
         for last in iterate(key, rows, centroids, how, range(iterations), tick):
             history.append(float(last.info.objective))
-            precisions.append(last.search.precision)
+            searches.append(last.search)
             stalled = len(history) > 1 and history[-2] - history[-1] <= tolerance * history[-2]
             if tolerance and stalled and not last.info.reseeded:
                 break
@@ -229,7 +234,7 @@ def fit_rows(
     if used < k and not last.info.reseeded:
         warnings.warn(f"only {used} distinct clusters exist, and k is {k}", stacklevel=3)
     centroids = last.centroids if rows.shift is None else np.asarray(last.centroids) + rows.shift
-    return Fit(centroids, np.array(history), tuple(precisions))
+    return Fit(centroids, np.array(history), tuple(searches))
 
 
 def fit_kmeans(

@@ -130,7 +130,7 @@ def _moment_steps(mesh: Mesh) -> tuple[Any, Any, Any]:
 def moments_of(rows: Rows, tick: Tick) -> whitening.Moments:
     of_batch, merge, close = _moment_steps(rows.mesh)
 
-    def add(total: Any, x: Array, weights: Array) -> whitening.Moments:
+    def add(total: Any, _: int, x: Array, weights: Array) -> whitening.Moments:
         return of_batch(x, weights) if total is None else merge(total, of_batch(x, weights))
 
     return close(sweep(rows, lambda: None, add, merge, 2**18, tick))

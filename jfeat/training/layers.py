@@ -18,6 +18,7 @@ from jfeat.training import clustering, complex_cells
 from jfeat.training import mesh as meshes
 from jfeat.training.crops import Crops
 from jfeat.training.features import Features, input_shape, moments_of
+from jfeat.training.screening import REUSED
 
 CPU_CACHE_BYTES = 2 * 2**30
 MOMENT_CROPS = 32  # for each dimension to be whitened, and 65,536 at least
@@ -98,19 +99,20 @@ def fit_layer(
         "gain-shape", damping=config.damping, orient=config.activation == "linear"
     )
     left = range(state.iterations, config.iterations)
-    with crops.monitor.stage(
-        f"{name} K-means", config.iterations * rows.batches, left.start * rows.batches
-    ) as tick:
-        for filters, info, search in clustering.iterate(
-            learn_key, rows, state.filters, how, left, tick
-        ):
+    pieces = config.iterations * rows.batches, left.start * rows.batches
+    with crops.monitor.stage(f"{name} K-means", *pieces) as tick:
+        steps, latest = clustering.iterate(learn_key, rows, state.filters, how, left, tick), state
+        for count, (filters, info, search) in enumerate(steps, left.start + 1):
+            # Shortlists are not saved, so a run resumes from before the search that made them.
+            anchor = state if search == REUSED else latest
+            latest = Partial(state.whitener, filters, count)
             state = done(
                 "kmeans",
-                Partial(state.whitener, filters, state.iterations + 1),
-                iteration=state.iterations + 1,
+                anchor if REUSED in search and count < config.iterations else latest,
+                iteration=count,
                 objective=float(info.objective),
                 empty=int(np.sum(info.counts == 0)),
-                precision=search.precision,
+                search=search,
             )
     del rows
     filters = meshes.replicate(mesh, state.filters)

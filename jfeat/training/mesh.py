@@ -69,6 +69,16 @@ def shard_rows(mesh: Mesh, read: Callable[[int], T]) -> T:
     return jax.tree.map(join, *pieces.values())
 
 
+def deal(mesh: Mesh, tree: Any, size: int) -> Any:
+    """Rows that every process holds, padded with zeros to `size` on each data shard."""
+
+    def piece(a: np.ndarray, shard: int) -> np.ndarray:
+        a = a[shard * size : (shard + 1) * size]
+        return np.pad(a, [(0, size - len(a))] + [(0, 0)] * (a.ndim - 1))
+
+    return shard_rows(mesh, lambda shard: jax.tree.map(lambda a: piece(a, shard), tree))
+
+
 def replicate(mesh: Mesh, tree: T) -> T:
     """Put values that every process holds on every device."""
     sharding = NamedSharding(mesh, WHOLE)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
 from jfeat import kernels
-from jfeat.arrays import ceil_div, pad_rows
+from jfeat.arrays import ceil_div, pad_rows, psum
 from jfeat.kmeans import assignment, learning, matching
 from jfeat.kmeans.learning import Statistics
 from jfeat.kmeans.matching import Dictionary, Objective
@@ -25,6 +25,7 @@ class Search(NamedTuple):
     precision: kernels.Precision
     kernel: kernels.Kernel = "portable"
     centre: bool = True
+    count: int = 1  # candidates kept for each row; float32 then settles among them
 
 
 EXACT = Search("float32")
@@ -34,48 +35,92 @@ class Passes:
     """The compiled pieces of an iteration with `k` centroids of `d` values."""
 
     def __init__(self, mesh: Mesh, objective: Objective, k: int, d: int) -> None:
-        self.mesh, self.objective = mesh, objective
+        self.mesh, self.objective, self.k = mesh, objective, k
         self._share = share = ceil_div(k, mesh.shape[MODEL])
         self._axis = axis = MODEL if mesh.shape[MODEL] > 1 else None
-        self.prepare = jax.jit(self._prepare, static_argnums=1)
 
-        def add(total: Statistics, dictionary: Dictionary, x: Array, weights: Array) -> Statistics:
-            with jax.named_scope("kmeans.accumulate"):
-                return wrap(
-                    learning.accumulate(*unwrap((total, dictionary)), x, weights, model_axis=axis)
-                )
+        def best(dictionary: Dictionary, x: Array) -> tuple[Array, Array]:
+            return assignment.scored(unwrap(dictionary), x, axis)
 
-        def close(total: Statistics, dictionary: Dictionary) -> Statistics:
-            total = learning.complete(lax.psum(unwrap(total), DATA), unwrap(dictionary))
-            return jax.tree.map(lambda a: lax.all_gather(a, MODEL, tiled=True)[:k], total)
+        def start() -> Statistics:
+            return wrap(learning.empty(share, d))
 
-        def best(dictionary: Dictionary, x: Array) -> Any:
-            return assignment.best(unwrap(dictionary), x, axis)
-
-        self.start = spread(
-            mesh,
-            lambda: wrap(learning.empty(share, d)),
-            (),
-            BY_BOTH,
-            out_shardings=NamedSharding(mesh, BY_BOTH),
-        )
-        self.add = spread(
-            mesh, add, (BY_BOTH, BY_MODEL, BY_DATA, BY_DATA), BY_BOTH, donate_argnums=0
-        )
+        self.start = spread(mesh, start, (), BY_BOTH, out_shardings=NamedSharding(mesh, BY_BOTH))
+        self.prepare = jax.jit(self._prepare, static_argnames="search")
+        self.find = jax.jit(self._find, static_argnames="count")
+        self.add = jax.jit(self._add, static_argnames="defer_loss", donate_argnames="total")
+        self.ranking = jax.jit(functools.partial(matching.ranking, objective=objective))
+        settle = functools.partial(matching.settle, objective=objective)
+        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
         self.merge = jax.jit(learning.merge, donate_argnums=0)
-        self.close = spread(mesh, close, (BY_BOTH, BY_MODEL), WHOLE)
+        self.close = jax.jit(
+            self._close, static_argnames="defer_loss", donate_argnums=(0,) * (mesh.size == 1)
+        )
         self.best = spread(mesh, best, (BY_MODEL, BY_DATA), BY_DATA)
 
-    def _prepare(self, centroids: Array, search: Search) -> Dictionary:
-        def prepare(own: Array) -> Dictionary:
-            options: dict[str, Any] = search._asdict()
+    def _padded(self, centroids: Array) -> Array:
+        """Copies of centroid 0 lose every tie, so they win no row."""
+        return pad_rows(centroids, self._share * self.mesh.shape[MODEL], repeat_first=True)
+
+    def _prepare(self, centroids: Array, search: Search, basis: Array | None = None) -> Dictionary:
+        def prepare(own: Array, basis: Array | None) -> Dictionary:
+            options: dict[str, Any] = {
+                "precision": search.precision,
+                "kernel": search.kernel,
+                "centre": search.centre,
+            }
             return wrap(
-                matching.prepare(own, objective=self.objective, model_axis=self._axis, **options)
+                matching.prepare(
+                    own, objective=self.objective, basis=basis, model_axis=self._axis, **options
+                )
             )
 
-        # Copies of centroid 0 lose every tie, so they win no row.
-        padded = pad_rows(centroids, self._share * self.mesh.shape[MODEL], repeat_first=True)
-        return spread(self.mesh, prepare, BY_MODEL, BY_MODEL)(padded)
+        return spread(self.mesh, prepare, (BY_MODEL, WHOLE), BY_MODEL)(
+            self._padded(centroids), basis
+        )
+
+    def _find(self, dictionary: Dictionary, x: Array, count: int) -> Array:
+        def find(dictionary: Dictionary, x: Array) -> Array:
+            with jax.named_scope("kmeans.search"):
+                return matching.candidates(unwrap(dictionary), x, count, self._axis)
+
+        return spread(self.mesh, find, (BY_MODEL, BY_DATA), BY_DATA)(dictionary, x)
+
+    def _add(
+        self,
+        total: Statistics,
+        centroids: Array,
+        x: Array,
+        weights: Array,
+        found: Array,
+        defer_loss: bool,
+    ) -> Statistics:
+        def add(total: Statistics, *rest: Array) -> Statistics:
+            with jax.named_scope("kmeans.accumulate"):
+                return wrap(
+                    learning.accumulate(
+                        unwrap(total),
+                        *rest,
+                        objective=self.objective,
+                        defer_loss=defer_loss,
+                        model_axis=self._axis,
+                    )
+                )
+
+        specs = (BY_BOTH, BY_MODEL, BY_DATA, BY_DATA, BY_DATA)
+        return spread(self.mesh, add, specs, BY_BOTH)(
+            total, self._padded(centroids), x, weights, found[:, 0]
+        )
+
+    def _close(self, total: Statistics, centroids: Array, defer_loss: bool) -> Statistics:
+        def close(total: Statistics) -> Statistics:
+            total = psum(unwrap(total), DATA if self.mesh.shape[DATA] > 1 else None)
+            if self._axis is None:
+                return total
+            return jax.tree.map(lambda a: lax.all_gather(a, MODEL, tiled=True)[: self.k], total)
+
+        total = spread(self.mesh, close, BY_BOTH, WHOLE)(total)
+        return learning.with_loss(total, centroids) if defer_loss else total
 
 
 passes_for = functools.lru_cache(maxsize=64)(Passes)

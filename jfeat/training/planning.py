@@ -95,26 +95,35 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
     passes = Passes(mesh, "gain-shape", layer.cells, sizes.m)
     centroids = spec((layer.cells, sizes.m), jnp.float32)
     prepare = passes.prepare.lower(centroids, Search("int8")).compile()
-    dictionary, total = result(prepare), result(passes.start.lower().compile())
-    batch = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
-    add = passes.add.lower(total, dictionary, *batch).compile()
-    close = passes.close.lower(total, dictionary).compile()
+    total = result(passes.start.lower().compile())
+    x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
+    find = passes.find.lower(result(prepare), x, 1).compile()
+    add = passes.add.lower(total, centroids, x, weights, result(find), False).compile()
+    close = passes.close.lower(total, centroids, False).compile()
     update = kmeans.update.lower(
         jax.random.key(0), centroids, result(close), objective="gain-shape"
     ).compile()
 
-    whole = (
-        4 * layer.cells * sizes.m
-    )  # the centroids outlive each step, and a span's sums the next span
+    # What a step does not take may still be alive: the centroids, their codes, and a span's sums.
+    whole, share = 4 * layer.cells * sizes.m, 4 * layer.cells * sizes.m // mesh.shape[MODEL]
+    codes = prepare.memory_analysis().output_size_in_bytes
     memory = max(
         peak(prepare),
-        peak(update),
-        whole + peak(close),
-        whole + whole // mesh.shape[MODEL] + peak(add),
+        peak(find) + whole + 2 * share,
+        peak(add) + codes + share,
+        peak(close) + codes,
+        peak(update) + codes,
     )
     rows = layer.crops * sizes.positions
     return LayerPlan(
-        *(rows, layer.cells, sizes.m, ceil_div(length, step), memory, _collective_bytes(add, mesh)),
+        *(
+            rows,
+            layer.cells,
+            sizes.m,
+            ceil_div(length, step),
+            memory,
+            _collective_bytes(find, mesh) + _collective_bytes(add, mesh),
+        ),
         iteration_bytes=sum(
             _collective_bytes(compiled, mesh) for compiled in (prepare, close, update)
         ),

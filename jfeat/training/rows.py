@@ -37,6 +37,10 @@ class Rows(abc.ABC):
         self._cache_bytes = cache_bytes
         self._cache: dict[int, Batch] = {}
 
+    @property
+    def dtype(self) -> Any:
+        return self.batch(0)[0].dtype
+
     @abc.abstractmethod
     def _make(self, index: int) -> Batch: ...
 
@@ -136,7 +140,7 @@ class HostRows(Indexed):
         self.given = {np.dtype(part.dtype) for part in parts}
         self.outgrows_float32 = any(map(outgrows_float32, parts))
         cpu = meshes.is_cpu(mesh)
-        most = max(tile_rows(d), min(2**21 // d, 2**17)) if cpu else max(tile_rows(d) // 4, 1)
+        most = tile_rows(d) if cpu else max(tile_rows(d) // 4, 1)
         size = even_tile(ceil_div(n, mesh.shape[DATA]), most, 16)
         batches = ceil_div(n, size * mesh.shape[DATA])
         super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
@@ -194,8 +198,7 @@ class DeviceRows(Indexed):
         if self.weights is None:
             self._weights = (jnp.arange(padded, device=sharding) < n).astype(jnp.float32)
         else:
-            held = np.pad(self.weights, (0, padded - n)).reshape(shards, -1)
-            self._weights = meshes.shard_rows(mesh, lambda shard: held[shard])
+            self._weights = meshes.deal(mesh, self.weights, self.size)
 
     def _make(self, index: int) -> Batch:
         return self._x, self._weights

@@ -1,77 +1,170 @@
-"""Choosing, at each iteration, the cheapest search that is good enough for these rows."""
+"""Choosing, at each iteration, the cheapest search that is good enough for these rows.
 
+Each cheap search is audited against float32 on a sample. Its *regret* is what its labels leave
+unexplained beyond the best labels', as a share of that. It is measured both in total and row by
+row, so that neither an offset, a few huge dimensions nor some far rows can hide it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import numpy as np
 from jax import Array
 
 from jfeat import kernels
-from jfeat.arrays import round_up
-from jfeat.kmeans.matching import Dictionary
+from jfeat.arrays import ceil_div
+from jfeat.kmeans import assignment, matching
 from jfeat.training import mesh as meshes
 from jfeat.training.passes import EXACT, Passes, Search
-from jfeat.training.rows import Rows
+from jfeat.training.rows import LARGEST, Rows
 
-REGRET = 7e-4  # of what is left unexplained, that wrong labels may add
+REGRET = 7e-4  # the most for one search, or for a shortlist over all the iterations that use it
+SHORTLIST = 4  # centroids that a row remembers
+SHORTLIST_ROWS = 2**26  # the most rows on a device that do: 1 GiB
 WORTHWHILE = 2e10  # multiply-adds in a pass, below which float32 costs less than an audit
+KEPT_VARIANCE = 0.8  # by leading directions that are worth trying a search on
+REUSED = "shortlist"
+
+_explain = jax.jit(matching.explain_own, static_argnames="objective")
+
+
+class Choice(NamedTuple):
+    name: str
+    search: Search | None  # None if the last search's shortlists still serve
+    find: Callable[[int, Array], Array]  # from a batch's number and rows to labels [n, 1]
+    defer_loss: bool = False
+
+
+def _surround_origin(x: np.ndarray) -> bool:
+    x = x / np.abs(x).max(axis=1, keepdims=True).clip(1e-37)
+    return bool(np.square(x.mean(axis=0)).sum() < 0.25 * np.square(x).sum(axis=1).mean())
+
+
+def _leading_directions(
+    x: np.ndarray, objective: str, rng: np.random.Generator
+) -> np.ndarray | None:
+    """An orthonormal basis [d, m] for a sixth of the dimensions, if most variance lies in it."""
+    m = min(x.shape[1] // 192 * 32, 256, len(x) // 4)
+    if not m:
+        return None
+    x = x / np.abs(x).max().clip(1e-37)
+    x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-37) if objective == "spherical" else x
+    x = x if objective == "gain-shape" else x - x.mean(axis=0)
+    held, x = x[::8], np.delete(x, slice(None, None, 8), axis=0)
+    basis = rng.standard_normal((x.shape[1], m), np.float32)
+    for _ in range(2):  # subspace iteration
+        basis = np.linalg.qr(x.T @ (x @ basis))[0]
+        if np.square(held @ basis).sum() < (KEPT_VARIANCE - 0.1) * np.square(held).sum():
+            return None
+    return basis if np.square(held @ basis).sum() >= KEPT_VARIANCE * np.square(held).sum() else None
 
 
 class Screen:
-    """Audits reduced precision against float32 on a sample of the rows.
+    """Tries searches from the cheapest up, and ends at float32.
 
-    The error is measured against what is left unexplained, both in total and row by row, so
-    that neither an offset, a few huge dimensions nor some far rows can hide it.
+    On a CPU a search keeps each row's best few centroids. Float32 settles among them, and later
+    iterations skip the search for as long as those shortlists pass the audit.
     """
 
     def __init__(
         self,
         passes: Passes,
         rows: Rows,
-        k: int,
         rng: np.random.Generator,
         precision: kernels.Precision | None,
         kernel: kernels.Kernel | None,
+        *,
+        prune: bool,
     ) -> None:
-        self.passes, mesh = passes, rows.mesh
+        self.passes, mesh, k = passes, rows.mesh, passes.k
+        cpu = meshes.is_cpu(mesh)
+        prune &= cpu and kernel in (None, "portable") and mesh.shape[meshes.MODEL] == 1
+        count = SHORTLIST if prune and precision is None else 1
+        self._remember = count > 1 and rows.size * rows.batches <= SHORTLIST_ROWS
+        self._shortlists: dict[int, Array] = {}
+        self._sample_shortlists: Array | None = None
+        self._regret = 0.0  # that the shortlists have run up
 
         def search(precision: kernels.Precision, centre: bool = True) -> Search:
-            return Search(
-                precision,
-                kernel or kernels.default_kernel(precision, mesh.local_devices[0]),
-                centre,
-            )
+            fastest = kernels.default_kernel(precision, mesh.local_devices[0])
+            return Search(precision, kernel or fastest, centre, count)
 
-        if precision is None and (k < 64 or rows.n * k * rows.d < WORTHWHILE):
-            precision = "float32"
-        self.ladder = [EXACT if precision in (None, "float32") else search(precision)]  # type: ignore[arg-type]
-        if precision is not None:
+        self._ladder: list[tuple[Search, Array | None]] = []
+        self._last = EXACT if precision in (None, "float32") else search(precision)  # type: ignore[arg-type]
+        if precision is not None or k <= (256 if cpu else 32) or rows.n * k * rows.d < WORTHWHILE:
             return
-        self.ladder[:0] = [search("int8"), search("bfloat16")]
-        x, weights = rows.sample(rng, int(np.clip(rows.n // 256, 512, 2048)))
-        if not np.isfinite(x).all():
+        wanted = min(max(rows.n // 128, 512), 2048, matching.tile_rows(rows.d))
+        x, self._weights = rows.sample(rng, wanted)
+        if not np.abs(x).max() <= LARGEST:
             raise rows.complain()
-        directions = x / np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-37)
-        mean = np.square(directions.mean(axis=0)).sum() / max(
-            np.square(directions).sum(axis=1).mean(), 1e-37
+        wide = passes.objective == "spherical" and _surround_origin(x)
+        self._ladder = [(search("int8", centre=False), None)] if wide else []
+        self._ladder += [(search("int8"), None), (search("bfloat16"), None)]
+        if (
+            count > 1
+            and k >= 1024
+            and (basis := _leading_directions(x, passes.objective, rng)) is not None
+        ):
+            self._ladder.insert(0, (search("int8"), meshes.replicate(mesh, basis)))
+        # On a CPU, a sample padded to a whole batch saves compiling the search twice.
+        size = ceil_div(len(x), mesh.shape[meshes.DATA])
+        like_batch = cpu and size <= rows.size <= 2**15 and rows.batches >= 16
+        self._batch = meshes.deal(
+            mesh, x.astype(rows.dtype if like_batch else x.dtype), rows.size if like_batch else size
         )
-        if passes.objective == "spherical" and mean < 0.25:
-            self.ladder.insert(0, search("int8", centre=False))
-        shards = mesh.shape[meshes.DATA]
-        padded = np.resize(x, (round_up(len(x), shards), rows.d)).reshape(shards, -1, rows.d)
-        self.x, self.weights = meshes.shard_rows(mesh, lambda shard: padded[shard]), weights
+        self._x = meshes.replicate(mesh, x)
 
-    def _loss(self, dictionary: Dictionary) -> Array:
-        return self.passes.best(dictionary, self.x)[1].loss
+    def _audit(self, centroids: Array, found: Array, exact: Array) -> float:
+        labels = meshes.to_host(self.passes.mesh, found)[: len(self._weights)]
+        got, best = (self._loss(centroids, a) for a in (labels, exact))
+        regret, weights = np.maximum(got - best, 0), self._weights
+        by_row = np.average(regret / (got + np.quantile(best, 0.1)).clip(1e-37), weights=weights)
+        return max(weights @ regret / max(weights @ best, 1e-37), by_row / 2)
 
-    def choose(self, centroids: Array) -> tuple[Search, Dictionary]:
-        """The first search on the ladder that passes, with the centroids prepared for it."""
-        *cheap, last = self.ladder
-        fallback = self.passes.prepare(centroids, last)
-        exact = self._loss(fallback) if cheap else None
-        for search in cheap:
-            dictionary = self.passes.prepare(centroids, search)
-            losses = meshes.to_host(self.passes.mesh, [exact, self._loss(dictionary)])
-            best, got = (np.asarray(loss, np.float64)[: len(self.weights)] for loss in losses)
-            regret = np.maximum(got - best, 0)
-            by_row = np.average(regret / np.maximum(got, 1e-37), weights=self.weights)
-            if self.weights @ regret <= REGRET * (self.weights @ best) and by_row <= 2 * REGRET:
-                return search, dictionary
-        return last, fallback
+    def _loss(self, centroids: Array, labels: Any) -> np.ndarray:
+        fit = _explain(centroids, self._x, np.asarray(labels)[:, 0], self.passes.objective)
+        return np.asarray(fit.loss, np.float64)
+
+    def choose(self, centroids: Array) -> Choice:
+        """How to label rows with these centroids."""
+        passes, last = self.passes, self._last
+        if not self._ladder:
+            dictionary = passes.prepare(centroids, last)
+            return Choice(last.precision, last, lambda _, x: passes.find(dictionary, x, 1))
+        exact, fit = assignment.ranked(centroids, self._x, 1, passes.objective)
+        defer_loss = (
+            passes.objective == "spherical" and float(np.median(np.asarray(fit.loss))) > 0.01
+        )
+        ranking = passes.ranking(centroids) if self._ladder[0][0].count > 1 else None
+
+        def settled(x: Array, found: Array) -> Array:
+            return passes.settle(ranking, x, found) if found.shape[1] > 1 else found
+
+        if self._sample_shortlists is not None:
+            self._regret += self._audit(
+                centroids, settled(self._batch, self._sample_shortlists), exact
+            )
+            if self._regret <= REGRET:
+                return Choice(
+                    REUSED, None, lambda i, x: settled(x, self._shortlists[i]), defer_loss
+                )
+        for search, basis in [*self._ladder, (last, None)]:
+            dictionary = passes.prepare(centroids, search, basis)
+            if search == last:
+                break
+            found = passes.find(dictionary, self._batch, search.count)
+            self._regret = self._audit(centroids, settled(self._batch, found), exact)
+            if self._regret <= REGRET:
+                break
+        remember = self._remember and search.count > 1
+        self._sample_shortlists = found if remember else None
+
+        def find(index: int, x: Array) -> Array:
+            found = passes.find(dictionary, x, search.count)
+            if remember:
+                self._shortlists[index] = found
+            return settled(x, found)
+
+        name = search.precision + ("" if basis is None else " on leading directions")
+        return Choice(name + (f", new {REUSED}" if remember else ""), search, find, defer_loss)

@@ -44,14 +44,14 @@ def in_order(
 def sweep(
     rows: Rows,
     start: Callable[[], T],
-    add: Callable[[T, Array, Array], T],
+    add: Callable[[T, int, Array, Array], T],
     merge: Callable[[T, T], T],
     span_rows: int,
     tick: Tick,
     *,
     threads: bool = True,
 ) -> T:
-    """`add` batches to a fresh total for each span of rows, and `merge` the spans.
+    """`add` numbered batches to a fresh total for each span of rows, and `merge` the spans.
 
     Spans are cut and merged in a fixed order, so the result does not depend on the threads.
     """
@@ -61,7 +61,7 @@ def sweep(
         total = start()
         for index in span:
             batch = rows.batch(int(index))  # read while the last one is being added
-            total = add(jax.block_until_ready(total), *batch)
+            total = add(jax.block_until_ready(total), int(index), *batch)
             tick()
         return total
 

@@ -95,6 +95,8 @@ def train(
             if restored := run.restore():
                 network, partial, metrics = restored
                 log.info("resuming after layer %s's %s", metrics[-1]["layer"], metrics[-1]["stage"])
+                while partial and metrics[-1].get("iteration", 0) > partial.iterations:
+                    metrics.pop()  # these iterations are about to run again
             told_to_stop = stack.enter_context(stopping.on_sigterm())
             if profile:
                 options = jax.profiler.ProfileOptions()
