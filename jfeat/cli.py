@@ -12,6 +12,7 @@ from jfeat.config import Config
 from jfeat.errors import require
 from jfeat.program import program
 
+Sources = Positional[list[str]]
 Settings = Annotated[Config, tyro.conf.arg(name="")]
 
 
@@ -35,13 +36,15 @@ def demo(out: str = "runs/demo") -> None:
 
 
 def train(
-    sources: Positional[list[str]],
+    sources: Sources,
     out: str,
     mesh: str | None = None,
     reuse: Annotated[str | None, tyro.conf.arg(name="from")] = None,
     cache_gb: float | None = None,
     profile: bool = False,
-    config: Settings = Config(),
+    tensorboard: bool = False,
+    config: Sources = Positional[list[str]]
+Settings = Config(),
 ) -> None:
     """Learn a network from unlabelled images. Run the same command again to resume.
 
@@ -52,13 +55,14 @@ def train(
         reuse: A finished run, whose lower layers are taken where their settings are the same.
         cache_gb: Room on each device for whitened rows; by default 2 GB on a CPU.
         profile: Write a JAX trace into the run folder.
+        tensorboard: Log the metrics for TensorBoard too.
     """
     with program():
         import jfeat
 
         cache = None if cache_gb is None else int(cache_gb * 2**30)
         jfeat.train(
-            sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile
+            sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile, tensorboard=tensorboard
         )
         _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
 
@@ -197,7 +201,8 @@ def kmeans(
 
 
 def plan(
-    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()
+    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Sources = Positional[list[str]]
+Settings = Config()
 ) -> None:
     """Say what a run would need on accelerators that need not exist.
 

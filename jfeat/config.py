@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class LayerConfig:
-    """One layer of simple and complex cells. The defaults are those of the first."""
+    """One layer of simple and complex cells. The defaults suit the paper's first layer."""
 
     size: int = 8
     """The side of a patch, in positions of the map below."""
@@ -46,23 +46,30 @@ class LayerConfig:
     """The largest diameter of a group."""
     selection: Literal["distinct", "random"] = "distinct"
     """The largest groups that differ, or the paper's random subset of the largest."""
+    overlap: float = 0.5
+    """Distinct groups share at most this much of the smaller one's members."""
     min_members: int = 2
     """Smaller groups are not kept; single cells fill up if too few remain."""
 
 
-FIRST_LAYER = LayerConfig()
+# Overlapping patches let groups follow an edge further; there are still 4 x 4 of them.
+FIRST_LAYER = LayerConfig(size=11, stride=7, components=96, whiten_eps=0.05)
 SECOND_LAYER = LayerConfig(
     size=4,
-    crops=524_288,
+    crops=786_432,
     power=0.5,
     norm_eps=0.01,
     whiten_eps=1.0,
     components=512,
-    cells=2048,
+    cells=1024,
+    iterations=12,
     init="rows",
     activation="linear",
     groups=256,
-    delta=1.3,
+    tau_quantile=0.95,
+    delta=1.45,
+    overlap=0.8,
+    min_members=3,
 )
 
 
@@ -76,6 +83,8 @@ class Config:
     """The side of the network's input, in pixels."""
     colour: bool = False
     """Learn from RGB, not grey."""
+    mirror: bool = False
+    """Flip every other crop left to right, for more variety from few images."""
     thumbnail: tuple[int, int] = (96, 128)
     """Images are shrunk to fit this short and long side before crops are cut."""
     frame_rate: float = 1.0
@@ -92,3 +101,22 @@ class Config:
         layers = list(self.layers)
         layers[index] = dataclasses.replace(layers[index], **changes)  # type: ignore[arg-type]
         return dataclasses.replace(self, layers=tuple(layers))
+
+
+# The paper's recipe at the paper's size. experiments/paper.py names each departure from its text.
+PAPER = Config(
+    layers=(
+        LayerConfig(selection="random"),
+        LayerConfig(
+            size=4,
+            crops=57_000_000,
+            norm_eps=0.1,
+            cells=150_000,
+            init="rows",
+            activation="linear",
+            groups=1024,
+            tau=1.0,
+            selection="random",
+        ),
+    )
+)

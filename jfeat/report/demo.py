@@ -16,8 +16,8 @@ NOTE = (
 PHOTOS = "brick cat clock coffee coins grass gravel hubble_deep_field immunohistochemistry moon page rocket".split()
 CONFIG = (
     Config()
-    .with_layer(0, cells=1600, crops=16_384, groups=48, tau_quantile=0.7)
-    .with_layer(1, cells=256, crops=65_536, components=128, groups=16)
+    .with_layer(0, cells=1600, crops=16_384, groups=48, tau_quantile=0.8)
+    .with_layer(1, cells=256, crops=65_536, components=128, groups=32)
 )
 
 

@@ -1,5 +1,6 @@
 """How a cell's response changes as an object moves, grows and turns; and what it likes best."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,9 @@ from jax.scipy.ndimage import map_coordinates
 
 from jfeat import metrics, whitening
 from jfeat.arrays import matmul
-from jfeat.network import Network, activate, locate, whitened
+from jfeat.errors import require
+from jfeat.grouping import Groups
+from jfeat.network import Layer, Network, activate, locate, whitened
 from jfeat.report.probe import members_of, respond
 from jfeat.report.probe_set import FILL, Pictures
 
@@ -92,37 +95,48 @@ def curves(
     return found
 
 
-def shift_tolerance(
-    network: Network, members: np.ndarray, images: np.ndarray, most: int = 3
-) -> np.ndarray:
-    """[groups, most + 1]: the share of a first-layer group's response, above its mean, that is left
-    when its best 1% of patches move by 0 to `most` pixels, averaged over the four directions."""
+def random_groups(layer: Layer, seed: int = 0) -> Groups:
+    """Groups of the same sizes as the layer's, with members drawn at random: a control."""
+    rng, members = np.random.default_rng(seed), np.asarray(layer.groups.members)
+    drawn = np.stack(
+        [rng.choice(len(layer.filters), members.shape[1], replace=False) for _ in members]
+    )
+    return dataclasses.replace(layer.groups, members=jnp.where(members < 0, -1, drawn))
+
+
+def shift_tolerance(network: Network, images: np.ndarray, most: int = 3) -> dict[str, list[float]]:
+    """How first-layer groups, random groups and single filters hold up as a patch moves.
+
+    For shifts of 0 to `most` pixels in each direction, this is the share of a cell's response
+    above its mean that is left on its best 1% of patches, averaged over cells.
+    """
     layer = network.layers[0]
     size, middle = layer.field.size, (network.crop - layer.field.size) // 2
+    require(most <= middle, f"patches of {size} pixels cannot move {most} within a crop")
     one = Network((layer,), size, network.channels)
+    see = jax.jit(lambda window: whitened(one, window, 0))
 
-    def at(down: int, across: int) -> np.ndarray:
-        window = images[
-            :, middle + down : middle + down + size, middle + across : middle + across + size
+    def left(members: Array) -> list[float]:
+        def at(down: int, across: int) -> np.ndarray:
+            window = images[:, middle + down :, middle + across :][:, :size, :size]
+            return np.asarray(respond(layer, see(window), members))
+
+        still = at(0, 0)
+        best, mean = still >= np.quantile(still, 0.99, axis=0), still.mean(axis=0)
+        moves = [
+            [at(s * y, s * x) for y, x in ((0, 1), (0, -1), (1, 0), (-1, 0))]
+            for s in range(most + 1)
         ]
-        return np.asarray(
-            respond(layer, jax.jit(whitened, static_argnums=2)(one, window, 0), members)
-        )
+        above = np.mean(moves, axis=1).mean(axis=1, where=best) - mean
+        return (above / above[0]).mean(axis=1).tolist()
 
-    still = at(0, 0)
-    best, mean = still >= np.quantile(still, 0.99, axis=0), still.mean(axis=0)
-    left = [
-        np.mean(
-            [
-                at(s * y, s * x).mean(axis=0, where=best)
-                for y, x in ((0, 1), (0, -1), (1, 0), (-1, 0))
-            ],
-            axis=0,
-        )
-        - mean
-        for s in range(most + 1)
-    ]
-    return np.transpose(left) / left[0][:, None]
+    members = layer.groups.members
+    kinds = {
+        "groups": members,
+        "random groups": random_groups(layer).members,
+        "single filters": members[:, :1],
+    }
+    return {kind: left(own) for kind, own in kinds.items()}
 
 
 @functools.partial(jax.jit, static_argnames=("index", "steps"))

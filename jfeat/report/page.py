@@ -1,13 +1,11 @@
 """RUN/report.html: one page that needs no other file and runs no script."""
 
 import base64
-import io
 import logging
 from typing import Any
 
 import jinja2
 import numpy as np
-from PIL import Image
 
 from jfeat import storage
 from jfeat.errors import InputError, require
@@ -25,12 +23,7 @@ BROWSED_GROUPS, BROWSED_CELLS, SHOWN_MEMBERS = 24, 480, 16
 
 
 def _embedded(picture: Any) -> str:
-    """A Pillow image or a Matplotlib figure as a data URL."""
-    data = io.BytesIO()
-    picture.save(data, "png") if isinstance(picture, Image.Image) else picture.savefig(
-        data, format="png"
-    )
-    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f"data:image/png;base64,{base64.b64encode(pictures.png(picture)).decode()}"
 
 
 def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -> dict[str, Any]:

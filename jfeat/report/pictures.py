@@ -1,13 +1,17 @@
 """Filters and patches as pictures."""
 
+import io
 from collections.abc import Sequence
+from typing import Any
 
 import einops
 import numpy as np
 from PIL import Image
 
+from jfeat import storage
 from jfeat.arrays import ceil_div
 from jfeat.network import Network
+from jfeat.training import hosts
 
 
 def stretched(tiles: np.ndarray) -> np.ndarray:
@@ -62,3 +66,17 @@ def groups(network: Network, count: int = 12, most: int = 24) -> Image.Image:
     chosen = members[order[np.unique(np.linspace(0, len(order) - 1, count).astype(int))], :most]
     rows = [stretched(_first_layer(network, row[row >= 0])) for row in chosen]
     return mosaic(rows, max(32 // rows[0].shape[1], 1))
+
+
+def png(picture: Any) -> bytes:
+    """A Pillow image or a Matplotlib figure as a PNG file's bytes."""
+    data = io.BytesIO()
+    if isinstance(picture, Image.Image):
+        picture.save(data, "png")
+    else:
+        picture.savefig(data, format="png")
+    return data.getvalue()
+
+
+def save(picture: Any, path: storage.PathLike) -> None:
+    hosts.on_first(lambda: storage.write(path, png(picture)))

@@ -52,7 +52,12 @@ def fit_groups(
     seeds = host_rng(seed_key).permutation(k)[: config.seeds]
     grown = grow_whole(mesh, filters, seeds, tau, config.delta, signed)
     groups = grouping.select(
-        select_key, grown, config.groups, method=config.selection, min_size=config.min_members
+        select_key,
+        grown,
+        config.groups,
+        method=config.selection,
+        min_size=config.min_members,
+        overlap=config.overlap,
     )
     sizes = np.asarray(groups.sizes)
     singles = int((sizes < config.min_members).sum())

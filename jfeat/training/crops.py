@@ -41,6 +41,7 @@ class Draws(NamedTuple):
     shapes: Array  # [n, 2]; zeros where there is no crop
     places: Array  # [n]
     draws: Array  # [n]
+    mirrored: Array  # [n]
 
 
 def cut(key: Array, draws: Draws, size: int) -> Array:
@@ -60,7 +61,8 @@ def cut(key: Array, draws: Draws, size: int) -> Array:
     boxes = jax.vmap(box)(lying, draws.places, draws.draws)
     crops = map_tiles(in_tile, (draws.rows, lying, boxes), 16 if on_cpu() else 8192)
     standing = draws.shapes[:, 0] > draws.shapes[:, 1]
-    return jnp.where(standing[:, None, None, None], crops.swapaxes(1, 2), crops)
+    crops = jnp.where(standing[:, None, None, None], crops.swapaxes(1, 2), crops)
+    return jnp.where(draws.mirrored[:, None, None, None] > 0, crops[:, :, ::-1], crops)
 
 
 def report_faults(faults: list[tuple[str, str]]) -> None:
@@ -81,7 +83,7 @@ class Crops:
         monitor: Monitor | None = None,
     ) -> None:
         self.mesh, self.monitor = meshes.make_mesh(mesh), monitor or Monitor()
-        self.size, self.channels = config.crop, config.channels
+        self.size, self.channels, self._mirror = config.crop, config.channels, config.mirror
         self.manifest = manifest = list_images(sources, frame_rate=config.frame_rate)
         self.key = np.asarray(
             jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 0))
@@ -175,7 +177,13 @@ class Crops:
             pixels = None
             if self._pixels is None:
                 pixels, rows = self._of(shard, self.store.pixels)[rows], np.arange(size)
-            return Draws(pixels, *(a.astype(np.int32) for a in (rows, shapes, places, draws)))  # type: ignore[arg-type]
+            return Draws(
+                pixels,
+                *(
+                    a.astype(np.int32)
+                    for a in (rows, shapes, places, draws, (places + draws) % 2 * self._mirror)
+                ),
+            )  # type: ignore[arg-type]
 
         found = meshes.shard_rows(self.mesh, of_shard)
         return found if self._pixels is None else found._replace(pixels=self._pixels)

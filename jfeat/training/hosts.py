@@ -81,8 +81,12 @@ def watchdog() -> Iterator[Callable[[], None]]:
     if jax.process_count() == 1:
         yield lambda: None
         return
-    seconds = float(os.environ.get("JFEAT_STALL", "1800"))
-    feed = functools.partial(faulthandler.dump_traceback_later, seconds, exit=True, file=2)
+
+    def feed() -> None:
+        faulthandler.dump_traceback_later(
+            float(os.environ.get("JFEAT_STALL", "1800")), exit=True, file=2
+        )
+
     feed()
     try:
         yield feed

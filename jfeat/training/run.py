@@ -39,8 +39,8 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
 
 
 class Run:
-    def __init__(self, path: storage.PathLike) -> None:
-        self.path = storage.locate(path)
+    def __init__(self, path: storage.PathLike, *, tensorboard: bool = False) -> None:
+        self.path, self._tensorboard = storage.locate(path), tensorboard
 
     def _has(self, name: str) -> bool:
         return hosts.on_first((self.path / name).exists)
@@ -110,6 +110,19 @@ class Run:
     def _write_metrics(self, metrics: Metrics) -> None:
         storage.write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
 
+    def _log_scalars(self, line: dict[str, Any]) -> None:
+        from tensorboardX import SummaryWriter
+
+        suffix = f".{line['layer']}.{line['stage']}{line.get('iteration', '')}"
+        with SummaryWriter(str(self.path / "tensorboard"), filename_suffix=suffix) as writer:
+            for name, value in line.items():
+                if name not in ("layer", "iteration") and not isinstance(value, str):
+                    writer.add_scalar(
+                        f"layer{line['layer']}/{line['stage']}/{name}",
+                        value,
+                        line.get("iteration", 0),
+                    )
+
     def save(self, below: Network, partial: Partial | None, metrics: Metrics) -> None:
         """Checkpoint the finished layers, and the state of the next."""
 
@@ -124,6 +137,8 @@ class Run:
             state = {"network": network, "iterations": iterations, "metrics": metrics}
             checkpoints.save(self.path / CHECKPOINTS, arrays, state)
             self._write_metrics(metrics)
+            if self._tensorboard:
+                self._log_scalars(metrics[-1])
 
         hosts.on_first(write)
 

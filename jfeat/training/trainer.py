@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import time
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -52,6 +53,7 @@ def train(
     reuse: storage.PathLike | None = None,
     cache_bytes: int | None = None,
     profile: bool = False,
+    tensorboard: bool = False,
     progress: bool = True,
 ) -> Network:
     """Learn a network from unlabelled images.
@@ -64,6 +66,7 @@ def train(
         reuse: A finished run, whose lower layers are taken as far as their settings are the same.
         cache_bytes: Room on each device for whitened rows. It changes the time, never the result.
         profile: Whether to write a JAX trace into `out`/profile.
+        tensorboard: Whether to log the metrics into `out`/tensorboard too.
         progress: Whether to show progress bars.
     """
     hosts.start_hosts()
@@ -73,10 +76,15 @@ def train(
     require(
         not profile or (out and not storage.is_remote(out)), "a profile needs a local run folder"
     )
+    require(not tensorboard or out, "TensorBoard logs need a run folder")
+    require(
+        not tensorboard or find_spec("tensorboardX"),
+        "install jfeat's tensorboard extra, or: pip install tensorboardX",
+    )
     network, reused = Network(crop=config.crop, channels=config.channels), None
     if reuse is not None:
         network, reused = _reusable(reuse, config)
-    run = None if out is None else Run(out)
+    run = None if out is None else Run(out, tensorboard=tensorboard)
     if run:
         run.check(config, reused)
 

@@ -38,6 +38,7 @@ def _check_values(layer: LayerConfig) -> None:
                 f"{name} is {value}; choose {_AT_LEAST[name]} or more",
             )
     require(0 < layer.power <= 4, f"power is {layer.power}; choose one above 0 and up to 4")
+    require(0 <= layer.overlap <= 1, f"overlap is {layer.overlap}; choose 0 to 1")
     require(layer.tau_quantile <= 1, f"tau_quantile is {layer.tau_quantile}; choose 0 to 1")
     require(
         layer.groups <= layer.cells,

@@ -1,0 +1,105 @@
+"""What must hold on whatever device JAX has. The GPU benchmark runs these first."""
+
+import jax
+import numpy as np
+import pytest
+
+import jfeat
+from jfeat import grouping, kernels, kmeans, whitening
+
+import reference
+from support import KEY, OBJECTIVES, normal
+
+FUSED = kernels.default_kernel("int8")
+
+
+@pytest.mark.skipif(FUSED == "portable", reason="this device has no fused kernel")
+@pytest.mark.parametrize(
+    ("n", "d", "k", "metric", "precision"),
+    [
+        (1, 1, 1, "distance", "int8"),
+        (777, 64, 6401, "absolute", "int8"),
+        (1000, 100, 70_001, "dot", "int8"),
+        (515, 512, 40_000, "distance", "int8"),
+        (3000, 2048, 20_001, "absolute", "int8"),
+        (300, 5000, 999, "dot", "int8"),
+        (300, 20, 300, "distance", "bfloat16"),
+        (999, 300, 5000, "dot", "bfloat16"),
+        (260, 1536, 9000, "absolute", "bfloat16"),
+    ],
+)
+def test_the_fused_kernel_agrees_with_the_portable_one(n, d, k, metric, precision):
+    x, centroids = normal(n, d), normal(k, d, seed=1)
+    centroids[k // 2 :] = centroids[: k - k // 2]  # ties
+
+    def search(kernel):
+        return jax.jit(
+            lambda c, x: kernels.search(
+                kernels.prepare(c, metric=metric, precision=precision, kernel=kernel), x
+            )
+        )(centroids, x)
+
+    fused, portable = search(FUSED), search("portable")
+    assert np.mean(fused.labels == portable.labels) >= (
+        1 if precision == "int8" and metric != "distance" else 0.995
+    )
+    assert fused.labels.max() < max(k // 2, 1) + k % 2
+    np.testing.assert_allclose(fused.scores, portable.scores, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_fit_gives_the_same_bits_every_time_and_the_float32_objective(objective):
+    x = normal(40_000, 48)
+    first, second, exact = (
+        jfeat.fit_kmeans(
+            KEY,
+            x,
+            300,
+            objective=objective,
+            init=x[:300],
+            iterations=3,
+            precision=precision,
+            mesh="1x1",
+        )
+        for precision in ("int8", "int8", "float32")
+    )
+    np.testing.assert_array_equal(first.centroids, second.centroids)
+    np.testing.assert_allclose(first.objective, exact.objective, rtol=1e-3)
+
+
+# TF32 keeps 10 bits. Each tolerance below is at least ten times too tight for it.
+
+
+def test_whitening_is_true_float32():
+    x = normal(4096, 256) @ (np.eye(256, dtype=np.float32) + normal(256, 256, seed=1) / 64)
+    moments = whitening.moments(x)
+    np.testing.assert_allclose(moments.covariance, np.cov(reference.f64(x).T, bias=True), atol=6e-6)
+    found = whitening.apply(whitening.fit(moments, eps=0.1, kind="zca"), x)
+    np.testing.assert_allclose(found, reference.zca(x, 0.1), atol=1.5e-4)
+
+
+def test_grouping_thresholds_are_true_float32():
+    filters = reference.unit(normal(256, 64))
+    cosines = filters @ filters.T - np.eye(256)
+    nearest = np.sqrt(2 - 2 * cosines.max(1))
+    np.testing.assert_allclose(
+        grouping.nearest_distances(filters, np.arange(256), signed=True), nearest, atol=2e-6
+    )
+    for cell in range(8):
+        sizes = [
+            grouping.grow(
+                filters, np.arange(128), tau=nearest[cell] + s, delta=2.0, signed=True
+            ).sizes[cell]
+            for s in (-3e-6, 3e-6)
+        ]
+        assert sizes[0] == 1 < sizes[1]
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_assignment_is_true_float32(objective):
+    x, centroids = normal(2000, 128), np.repeat(normal(64, 128, seed=1), 4, axis=0)
+    centroids += 3e-4 * normal(256, 128, seed=2)  # near ties
+    scores = reference.scores(centroids, x, objective)
+    labels = np.asarray(kmeans.assign(centroids, x, objective=objective).labels)
+    assert np.mean(labels == scores.argmax(1)) > 0.98
+    assert (scores.max(1) - scores[np.arange(2000), labels]).max() < 2e-6 * np.abs(scores).max()

@@ -1,0 +1,134 @@
+"""Each experiment runs, at a size that takes seconds."""
+
+import json
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import support
+from support import ROOT, TINY_FLAGS, finish, start
+
+slow = pytest.mark.slow
+
+
+def experiment(name, *arguments, **env):
+    return finish(
+        start(sys.executable, ROOT / "experiments" / f"{name}.py", *arguments, **env), timeout=900
+    )
+
+
+@pytest.fixture
+def patches(tmp_path):
+    return support.write_patches(tmp_path / "p.npz")
+
+
+def test_the_belt_is_pooled_and_the_poles_are_not(tmp_path):
+    output = experiment("toy", "--out", tmp_path)
+    belt, _, poles = map(
+        float, re.search(r"belt: (\S+) to (\S+)\. At the poles: (\S+)\.", output).groups()
+    )
+    assert belt > 0.9
+    assert poles < 0.2
+
+
+def test_layer1(folder, tmp_path):
+    experiment("layer1", folder, "--out", tmp_path, *(flag for flag in TINY_FLAGS if ".0." in flag))
+    assert {"filters.png", "groups.png"} <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("faces", marks=slow), "rare_faces", pytest.param("paper", marks=slow)]
+)
+def test_stacks(name, folder, patches, tmp_path):
+    output = experiment(
+        name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *TINY_FLAGS
+    )
+    assert "Best of 4 in complex2" in output
+    assert json.loads((tmp_path / "run/config.json").read_text())["config"]["mirror"] == (
+        name == "rare_faces"
+    )
+
+
+def test_table1_then_invariance(run, folder, patches, tmp_path):
+    out = shutil.copytree(run, tmp_path / "run")
+    output = experiment(
+        "table1", folder, "--out", out, "--patches", patches, "--no-report", *TINY_FLAGS
+    )
+    assert float(re.search(r"(\S+)  \(.*SVM", output)[1]) > 0.9
+    np.save(tmp_path / "rings.npy", support.rings(20))
+    experiment(
+        "invariance",
+        out,
+        "--positives",
+        tmp_path / "rings.npy",
+        "--negatives",
+        folder,
+        "--name",
+        "table1",
+    )
+    found = json.loads((out / "invariance/results.json").read_text())
+    assert len(found["top"]) == len(found["first"]) == 2
+    assert found["tolerance"]["groups"][0] == 1 > found["tolerance"]["groups"][3]
+
+
+@slow
+def test_studies(folder, patches, tmp_path):
+    shared = ["--patches", patches, "--seeds", 1, *TINY_FLAGS]
+    assert experiment("ablations", folder, "--out", tmp_path / "a", *shared).count(" to ") == 12
+    people = support.write_scenes(tmp_path / "people", 4)
+    experiment(
+        "emergence",
+        folder,
+        "--people",
+        people,
+        "--cells",
+        8,
+        "--crops",
+        256,
+        "--out",
+        tmp_path / "e",
+        *shared,
+    )
+    assert len((tmp_path / "e/results.jsonl").read_text().splitlines()) == 4
+
+
+def test_scaling(tmp_path):
+    experiment(
+        "scaling",
+        "--out",
+        tmp_path,
+        "--n",
+        512,
+        "--k",
+        16,
+        "--d",
+        8,
+        "--modes",
+        "weak",
+        JAX_NUM_CPU_DEVICES=2,
+    )
+    lines = [json.loads(line) for line in (tmp_path / "scaling.jsonl").read_text().splitlines()]
+    assert [line["mesh"] for line in lines] == ["1x1", "2x1", "1x2"]
+    assert (tmp_path / "scaling.png").exists()
+
+
+@slow
+def test_the_benchmark_judges_everyone_alike(tmp_path):
+    experiment(
+        "benchmark_kmeans",
+        "cpu",
+        "--shapes",
+        1,
+        "--shrink",
+        64,
+        "--only",
+        "jfeat",
+        "scikit-learn",
+        "--out",
+        tmp_path / "b.json",
+    )
+    results = json.loads((tmp_path / "b.json").read_text())["races"][0]["results"]
+    assert results["jfeat"]["score"] == pytest.approx(results["scikit-learn"]["score"], rel=0.02)
