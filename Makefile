@@ -22,9 +22,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' $(PINS)
+	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
 	touch $@ $(VENV)/.installed

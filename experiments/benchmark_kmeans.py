@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,7 @@ def show(shape: Shape, results: dict[str, Any]) -> None:
 def check_device() -> dict[str, Any]:
     tests = Path(__file__).parents[1] / "tests"
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-n6", tests / "test_device.py"],
+        [sys.executable, "-m", "pytest", "-q", "-n8", tests / "test_device.py"],
         capture_output=True,
         text=True,
     )
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="contenders, by name")
     parser.add_argument("--shapes", nargs="+", type=int, help="places in the suite, from 0")
     parser.add_argument("--shrink", type=int, default=1, help="divide n and k by this")
-    parser.add_argument("--limit", type=float, default=150, help="seconds for one fit")
+    parser.add_argument("--limit", type=float, help="seconds for one fit: 150, or 30 on a GPU")
     parser.add_argument(
         "--patience",
         type=float,
@@ -208,17 +209,20 @@ def main() -> None:
     }
     report |= isolated(survey, limit=600)
     print(report, flush=True)
-    if gpu and not args.only:
-        report["checks"] = check_device()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
+        checks = beside.submit(check_device) if gpu and not args.only else None
         paths = {Path(folder) / f"rows{i}.npy": shape for i, shape in enumerate(shapes)}
         if failure := isolated(
             make_rows, paths, args.corpus, "float16" if gpu else "float32", limit=600
         ):
             sys.exit(f"could not make the rows: {failure}")
+        if checks:
+            report["checks"] = checks.result()
         for path, shape in paths.items():
             names = args.only or list(contenders.GPU if gpu else contenders.CPU)
-            results = race(shape, path, names, gpu, args.limit, args.patience)
+            results = race(
+                shape, path, names, gpu, args.limit or (30 if gpu else 150), args.patience
+            )
             show(shape, results)
             report["races"].append({**shape._asdict(), "results": results})
             args.out.write_text(json.dumps(report, indent=2) + "\n")

@@ -43,8 +43,7 @@ def train(
     cache_gb: float | None = None,
     profile: bool = False,
     tensorboard: bool = False,
-    config: Sources = Positional[list[str]]
-Settings = Config(),
+    config: Settings = Config(),
 ) -> None:
     """Learn a network from unlabelled images. Run the same command again to resume.
 
@@ -62,7 +61,14 @@ Settings = Config(),
 
         cache = None if cache_gb is None else int(cache_gb * 2**30)
         jfeat.train(
-            sources, config, out=out, mesh=mesh, reuse=reuse, cache_bytes=cache, profile=profile, tensorboard=tensorboard
+            sources,
+            config,
+            out=out,
+            mesh=mesh,
+            reuse=reuse,
+            cache_bytes=cache,
+            profile=profile,
+            tensorboard=tensorboard,
         )
         _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
 
@@ -201,8 +207,7 @@ def kmeans(
 
 
 def plan(
-    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Sources = Positional[list[str]]
-Settings = Config()
+    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()
 ) -> None:
     """Say what a run would need on accelerators that need not exist.
 

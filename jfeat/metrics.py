@@ -81,8 +81,8 @@ def average_precision(responses: Any, labels: Any) -> Array:
     Rows that tie share one threshold, as in scikit-learn, so row order never matters. Labels
     with no positive are an error; under a JAX transformation the result is NaN instead.
 
-    >>> average_precision(jnp.array([[3.0], [2.0], [2.0], [1.0]]), jnp.array([0, 1, 0, 1])).round(3)
-    Array([0.417], dtype=float32)
+    >>> round(average_precision([[3], [2], [2], [1]], [0, 1, 0, 1]).item(), 3)
+    0.417
     """
     return _average_precision(*_checked(responses, labels))
 

@@ -5,6 +5,7 @@ import io
 import os
 import struct
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,28 +90,28 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def _open(raw: Any) -> Image.Image:
-    if isinstance(raw, Image.Image):
-        return raw.copy()
-    if isinstance(raw, np.ndarray):
-        return _from_array(raw)
+@contextlib.contextmanager
+def _open(raw: Any) -> Iterator[Image.Image]:
+    if isinstance(raw, Image.Image | np.ndarray):
+        yield raw if isinstance(raw, Image.Image) else _from_array(raw)
+        return
     size = len(raw) if isinstance(raw, bytes) else os.path.getsize(raw)
     require(size, "the file is empty")
     require(size <= MOST_BYTES, f"it has {size:,} bytes, and the limit is {MOST_BYTES:,}")
-    try:
-        image = Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=_FORMATS)
-    except Image.UnidentifiedImageError:
-        raise InputError(
-            "it is not in an image format that Pillow reads; convert it to JPEG or PNG"
-        ) from None
-    except Image.DecompressionBombError:
-        raise InputError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
-    if image.width * image.height > MOST_PIXELS:
-        image.close()
-        raise InputError(
-            f"it is {image.width:,} x {image.height:,}, and the limit is {MOST_PIXELS:,} pixels"
+    # Given a path, Pillow maps a plain TIFF into memory, and garbles one that is on its side.
+    with io.BytesIO(raw) if isinstance(raw, bytes) else open(raw, "rb") as file:
+        try:
+            image = Image.open(file, formats=_FORMATS)
+        except Image.UnidentifiedImageError:
+            raise InputError("Pillow does not know its format; convert it to JPEG or PNG") from None
+        except Image.DecompressionBombError:
+            raise InputError(f"it has more than the limit of {MOST_PIXELS:,} pixels") from None
+        width, height = image.size
+        require(
+            width * height <= MOST_PIXELS,
+            f"it is {width:,} x {height:,}, and the limit is {MOST_PIXELS:,} pixels",
         )
-    return image
+        yield image
 
 
 def _as_shown(image: Image.Image, mode: str) -> Image.Image:
@@ -130,45 +131,39 @@ def _as_shown(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _fitted(size: tuple[int, int], geometry: Geometry) -> tuple[float, tuple[int, int]]:
-    """A thumbnail's scale and size. A very long image loses its ends."""
-    scale = max(
-        min(1, geometry.short / min(size), geometry.long / max(size)), geometry.least / min(size)
-    )
-    width, height = (min(round(side * scale), geometry.long) for side in size)
-    return scale, (width, height)
+def _scale(size: tuple[int, int], geometry: Geometry) -> float:
+    short, long = sorted(size)
+    return max(min(1, geometry.short / short, geometry.long / long), geometry.least / short)
+
+
+def _fitted(
+    image: Image.Image, extent: Sequence[float], size: Sequence[float], longest: int
+) -> Image.Image:
+    """The part `extent` of an image, scaled to `size`. A very long one loses its ends."""
+    width, height = (min(round(side), longest) for side in size)
+    if image.size == (width, height):
+        return image
+    x, y = (e * max(1 - longest / side, 0) / 2 for e, side in zip(extent, size, strict=True))
+    box = (x, y, extent[0] - x, extent[1] - y)
+    return image.resize((width, height), Image.Resampling.BILINEAR, box, reducing_gap=3)
 
 
 def _decode(raw: Any, channels: int, geometry: Geometry | None) -> tuple[np.ndarray, bool]:
     mode = "L" if channels == 1 else "RGB"
     with _open(raw) as opened:
-        (width, height), drafted = opened.size, None
-        scale, size = _fitted(opened.size, geometry) if geometry else (1, opened.size)
-        if opened.format in ("JPEG", "MPO"):
-            drafted = opened.draft(mode, (round(width * scale), round(height * scale)))
+        scale = _scale(opened.size, geometry) if geometry else 1
+        size, drafted = (opened.width * scale, opened.height * scale), None
+        if opened.format in ("JPEG", "MPO") and opened is not raw:
+            drafted = opened.draft(mode, (round(size[0]), round(size[1])))
         opened.load()  # which also turns a TIFF upright
-        if drafted is None:
-            width, height = opened.size
-            scale, size = _fitted(opened.size, geometry) if geometry else (1, opened.size)
         turn = None
-        if any(key in opened.info for key in ("exif", "xmp", "Raw profile type exif")):
-            with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
-                turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
+            turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
         image = _as_shown(opened, mode)
-        if image.size != size:
-            right, bottom = drafted[1][2:] if drafted else image.size
-            x = (
-                max(1 - size[0] / (width * scale), 0) * right / 2
-                if width * scale > size[0] + 1
-                else 0
-            )
-            y = (
-                max(1 - size[1] / (height * scale), 0) * bottom / 2
-                if height * scale > size[1] + 1
-                else 0
-            )
-            box = (x, y, right - x, bottom - y)
-            image = image.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=3)
+        if geometry and drafted:
+            image = _fitted(image, drafted[1][2:], size, geometry.long)
+        elif geometry:
+            image = _fitted(image, image.size, [side * scale for side in image.size], geometry.long)
         return np.asarray(image if turn is None else image.transpose(turn)), scale > 1
 
 

@@ -112,7 +112,7 @@ def _is_one_image(item: Any) -> bool:
     shape = getattr(item, "shape", None)
     if shape is None:
         return isinstance(item, bytes | dict) or hasattr(item, "getpixel")
-    return len(shape) == 2 or (len(shape) == 3 and min(shape[0], shape[2]) <= 4)
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
 
 
 def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:

@@ -23,9 +23,7 @@ def _container(path: str) -> Any:
         ) from None
     # A playlist posing as a video must not lead to other files or hosts.
     formats = "mov,matroska,avi,mpeg,mpegts,asf"
-    return av.open(
-        f"file:{path}", container_options={"format_whitelist": formats}, metadata_errors="ignore"
-    )
+    return av.open(f"file:{path}", container_options={"format_whitelist": formats})
 
 
 @dataclasses.dataclass

@@ -19,7 +19,7 @@ from jfeat.devices import on_cpu, tile_values
 from jfeat.kernels.types import Codebook, Match
 
 FOLD = 8
-FINALISTS = 32  # at most
+FINALISTS = 32  # at most; a power of two
 BLOCK = 8192  # centroids scored at once
 
 
@@ -44,13 +44,33 @@ def seat(entries: Array) -> Array:
     return digits.transpose(order).reshape(entries.shape)
 
 
+def _first_best(entries: list[Array]) -> tuple[Array, Array]:
+    """The elementwise maximum of some arrays, and the first that has it, without a branch."""
+    best, at = entries[0], jnp.zeros_like(entries[0], jnp.int32)
+    for index, entry in enumerate(entries[1:], 1):
+        best, at = jnp.maximum(entry, best), jnp.where(entry > best, index, at)
+    return best, at
+
+
 def _leaders(scores: Array, count: int) -> tuple[Array, Array]:
-    """The `count` best of each row, and where they are."""
-    if count > 1:
+    """The `count` best of each row, and where they are. Several are ranked only to 18 bits."""
+    width = scores.shape[1]
+    if width > FINALISTS and count > 1:
         best, at = lax.top_k(scores.astype(jnp.float32), count)
-        return best, at
-    at = jnp.argmax(scores, axis=1, keepdims=True).astype(jnp.int32)
-    return scores.max(axis=1, keepdims=True).astype(jnp.float32), at
+    elif width > FINALISTS:
+        best, at = scores.max(axis=1, keepdims=True), scores.argmax(axis=1, keepdims=True)
+    elif count == 1:
+        best, at = _first_best([scores[:, j : j + 1] for j in range(width)])
+    else:  # a score's low bits carry its place, so that each leader costs one plain maximum
+        low, places = FINALISTS - 1, lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+        bits = lax.bitcast_convert_type(scores.astype(jnp.float32) + 1e-30, jnp.int32)
+        packed = lax.bitcast_convert_type((bits | low) - places, jnp.float32)
+        leaders = [packed.max(axis=1, keepdims=True)]
+        for _ in range(count - 1):
+            leaders.append(jnp.where(packed < leaders[-1], packed, -jnp.inf).max(1, keepdims=True))
+        best = jnp.concatenate(leaders, axis=1)
+        at = jnp.minimum(low - (lax.bitcast_convert_type(best, jnp.int32) & low), width - 1)
+    return best.astype(jnp.float32), at.astype(jnp.int32)
 
 
 def tournament(
@@ -116,7 +136,7 @@ def _tile_rows(d: int, width: int) -> int:
         return max(tile_values() // 4 // width, 16)
     # Scores should stay in cache, but every product repacks the centroids, which costs
     # more than a cache miss once rows are wide.
-    return round_up(max(2**20 // width, min(d, 512)), 16)
+    return 1 << (max(1_700_000 // width, min(d, 512)).bit_length() - 1)
 
 
 def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Match:

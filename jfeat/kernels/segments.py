@@ -29,7 +29,8 @@ def scattered(totals: Sequence[Array], labels: Array, terms: Terms) -> list[Arra
     out = []
     for total, term in zip(totals, terms(slice(None)), strict=True):
         if len(total) <= len(labels):  # a fresh sum first, so that a large total absorbs nothing
-            out.append(total + jax.ops.segment_sum(term, labels, len(total)))
+            fresh = jax.ops.segment_sum(term, labels, len(total))
+            out.append(total + lax.optimization_barrier(fresh))  # or XLA scatters into the total
         else:
             out.append(total.at[labels].add(term))
     return out

@@ -35,7 +35,7 @@ def best(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Arra
         )
         return labels, psum(fit, model_axis)
 
-    return map_tiles(in_tile, x, matching.tile_rows(x.shape[1]))
+    return map_tiles(in_tile, x, matching.tile_rows(*dictionary.centroids.shape))
 
 
 @functools.partial(jax.jit, static_argnames="model_axis")
@@ -88,7 +88,7 @@ def _run(
         centroids = np.asarray(centroids) - shift
     dictionary = _prepare(centroids.astype(np.float32), objective=objective)
     n = len(x)
-    size = n if isinstance(x, Array) else even_tile(n, 4 * matching.tile_rows(x.shape[1]))
+    size = n if isinstance(x, Array) else even_tile(n, matching.batch_rows(x.shape[1]))
     parts: list[tuple[Array, Array]] = []
     for start in range(0, n, size):
         overlap = max(start + size - n, 0)  # keeps one shape, and so one compilation

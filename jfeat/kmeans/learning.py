@@ -45,7 +45,7 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
 
 def span_rows(k: int, d: int) -> int:
     """Rows to add into one running float32 sum before it is merged and begun afresh."""
-    return max(2**16, 16 * k, matching.tile_rows(d))
+    return max(2**16, 16 * k, matching.batch_rows(d))
 
 
 def accumulate(
@@ -89,7 +89,7 @@ def accumulate(
         return Statistics(sums, counts, *(old + tally[:, i] for i, old in enumerate(total[2:], 1)))
 
     def add_span(total: Statistics, rows: tuple[Array, Array], weights: Array) -> Statistics:
-        return fold_tiles(add_tile, total, rows, weights, matching.tile_rows(d), centroids)
+        return fold_tiles(add_tile, total, rows, weights, matching.tile_rows(k, d), centroids)
 
     if len(x) <= span_rows(k, d):
         return add_span(total, (x, labels), weights)

@@ -144,7 +144,7 @@ def candidates(
             return labels
         return jnp.where(inverse_norm(x)[:, None] == 0, 0, labels)  # a zero row ties everywhere
 
-    return map_tiles(in_tile, x, tile_rows(x.shape[1]))
+    return map_tiles(in_tile, x, tile_rows(*dictionary.centroids.shape))
 
 
 def ranking(centroids: Array, objective: Objective) -> tuple[Array, Array]:
@@ -200,8 +200,14 @@ def explain(x: Array, chosen: Array, objective: Objective) -> Explained:
     return Explained(jnp.sum(rows * chosen, axis=-1), loss, gain)
 
 
-def tile_rows(d: int) -> int:
-    """Rows to take through all steps at once: a cache's worth, or enough to fill an accelerator."""
+def batch_rows(d: int) -> int:
+    """Rows that are worth a call of their own, and that an accelerator has room to work on."""
     if on_cpu():
         return round_up(min(max(2**20 // d, 1024), 2**16), 16)
     return round_up(min(tile_values() // d, 2**24), 16)
+
+
+def tile_rows(k: int, d: int) -> int:
+    """Rows to take through all steps at once: on a CPU a cache's worth, if there are few centroids."""
+    fitting = round_up(max(min(2**16 // d, 4096), k // 2, 1), 16)
+    return fitting if on_cpu() and k < 1024 else batch_rows(d)

@@ -168,6 +168,8 @@ def iterate(
             raise rows.complain()
         if not tallies.counts.all():  # most fits never need this compiled
             centroids, info = _reseed(_draw_key(rng), centroids, total, objective=objective)
+            if info.reseeded:
+                screen.forget()
         name = choice.name
         del total, choice
         yield Iteration(centroids, jax.device_get(info), name)

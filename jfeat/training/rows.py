@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_up
 from jfeat.data.npy import NpyFile
 from jfeat.errors import InputError, require
-from jfeat.kmeans.matching import own_rows, tile_rows
+from jfeat.kmeans.matching import batch_rows, own_rows
 from jfeat.training import mesh as meshes
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
 
@@ -140,7 +140,7 @@ class HostRows(Indexed):
         self.given = {np.dtype(part.dtype) for part in parts}
         self.outgrows_float32 = any(map(outgrows_float32, parts))
         cpu = meshes.is_cpu(mesh)
-        most = tile_rows(d) if cpu else max(tile_rows(d) // 4, 1)
+        most = batch_rows(d) if cpu else max(batch_rows(d) // 4, 1)
         size = even_tile(ceil_div(n, mesh.shape[DATA]), most, 16)
         batches = ceil_div(n, size * mesh.shape[DATA])
         super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)

@@ -19,7 +19,12 @@ from jfeat.training import mesh as meshes
 from jfeat.training.passes import EXACT, Passes, Search
 from jfeat.training.rows import LARGEST, Rows
 
-REGRET = 7e-4  # the most for one search, or for a shortlist over all the iterations that use it
+REGRET = 5e-4  # the most for one search, or for a shortlist over all the iterations that use it
+# If a typical row has less than this share of the spread left, the rows lie in tight clusters or
+# in few dimensions. A few wrong labels then lead to another local minimum, so none is risked.
+DELICATE = 0.25
+NARROW = 1e-3  # 1 - cosine, below which only a centred float32 search can tell centroids apart
+SETTLED = 0.05  # the most that the objective may fall while a shortlist is trusted
 SHORTLIST = 4  # centroids that a row remembers
 SHORTLIST_ROWS = 2**26  # the most rows on a device that do: 1 GiB
 WORTHWHILE = 2e10  # multiply-adds in a pass, below which float32 costs less than an audit
@@ -39,6 +44,16 @@ class Choice(NamedTuple):
 def _surround_origin(x: np.ndarray) -> bool:
     x = x / np.abs(x).max(axis=1, keepdims=True).clip(1e-37)
     return bool(np.square(x.mean(axis=0)).sum() < 0.25 * np.square(x).sum(axis=1).mean())
+
+
+def _spread(x: np.ndarray, objective: str) -> float:
+    """About what a single centroid would leave unexplained, judged from typical pairs of rows."""
+    x = x.astype(np.float64)
+    if objective == "spherical":
+        x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-300) / np.sqrt(2)
+    elif objective == "gain-shape":
+        return float(np.median(np.square(x).sum(axis=1)))
+    return float(np.median(np.square(x - np.roll(x, len(x) // 2, axis=0)).sum(axis=1)) / 2)
 
 
 def _leading_directions(
@@ -85,6 +100,7 @@ class Screen:
         self._shortlists: dict[int, Array] = {}
         self._sample_shortlists: Array | None = None
         self._regret = 0.0  # that the shortlists have run up
+        self._left = 0.0  # unexplained when they were made
 
         def search(precision: kernels.Precision, centre: bool = True) -> Search:
             fastest = kernels.default_kernel(precision, mesh.local_devices[0])
@@ -94,7 +110,7 @@ class Screen:
         self._last = EXACT if precision in (None, "float32") else search(precision)  # type: ignore[arg-type]
         if precision is not None or k <= (256 if cpu else 32) or rows.n * k * rows.d < WORTHWHILE:
             return
-        wanted = min(max(rows.n // 128, 512), 2048, matching.tile_rows(rows.d))
+        wanted = min(max(rows.n // 128, 2048), 4096 if cpu else 2048, matching.batch_rows(rows.d))
         x, self._weights = rows.sample(rng, wanted)
         if not np.abs(x).max() <= LARGEST:
             raise rows.complain()
@@ -114,6 +130,11 @@ class Screen:
             mesh, x.astype(rows.dtype if like_batch else x.dtype), rows.size if like_batch else size
         )
         self._x = meshes.replicate(mesh, x)
+        self._spread = _spread(x, passes.objective)
+
+    def forget(self) -> None:
+        """Drop the shortlists, which cannot know of a reseeded centroid."""
+        self._sample_shortlists = None
 
     def _audit(self, centroids: Array, found: Array, exact: Array) -> float:
         labels = meshes.to_host(self.passes.mesh, found)[: len(self._weights)]
@@ -126,22 +147,28 @@ class Screen:
         fit = _explain(centroids, self._x, np.asarray(labels)[:, 0], self.passes.objective)
         return np.asarray(fit.loss, np.float64)
 
+    def _plain(self, centroids: Array) -> Choice:
+        search, dictionary = self._last, self.passes.prepare(centroids, self._last)
+        return Choice(search.precision, search, lambda _, x: self.passes.find(dictionary, x, 1))
+
     def choose(self, centroids: Array) -> Choice:
         """How to label rows with these centroids."""
-        passes, last = self.passes, self._last
+        passes = self.passes
         if not self._ladder:
-            dictionary = passes.prepare(centroids, last)
-            return Choice(last.precision, last, lambda _, x: passes.find(dictionary, x, 1))
+            return self._plain(centroids)
         exact, fit = assignment.ranked(centroids, self._x, 1, passes.objective)
-        defer_loss = (
-            passes.objective == "spherical" and float(np.median(np.asarray(fit.loss))) > 0.01
-        )
+        losses, spherical = np.asarray(fit.loss)[:, 0], passes.objective == "spherical"
+        left, typical = float(np.average(losses, weights=self._weights)), float(np.median(losses))
+        if typical < max(DELICATE * self._spread, NARROW * spherical):
+            self.forget()
+            return self._plain(centroids)
+        defer_loss = spherical and typical > 0.01
         ranking = passes.ranking(centroids) if self._ladder[0][0].count > 1 else None
 
         def settled(x: Array, found: Array) -> Array:
             return passes.settle(ranking, x, found) if found.shape[1] > 1 else found
 
-        if self._sample_shortlists is not None:
+        if self._sample_shortlists is not None and left > (1 - SETTLED) * self._left:
             self._regret += self._audit(
                 centroids, settled(self._batch, self._sample_shortlists), exact
             )
@@ -149,16 +176,17 @@ class Screen:
                 return Choice(
                     REUSED, None, lambda i, x: settled(x, self._shortlists[i]), defer_loss
                 )
-        for search, basis in [*self._ladder, (last, None)]:
+        self.forget()
+        for search, basis in self._ladder:
             dictionary = passes.prepare(centroids, search, basis)
-            if search == last:
-                break
             found = passes.find(dictionary, self._batch, search.count)
             self._regret = self._audit(centroids, settled(self._batch, found), exact)
             if self._regret <= REGRET:
                 break
-        remember = self._remember and search.count > 1
-        self._sample_shortlists = found if remember else None
+        else:
+            return self._plain(centroids)
+        if remember := self._remember:
+            self._sample_shortlists, self._left = found, left
 
         def find(index: int, x: Array) -> Array:
             found = passes.find(dictionary, x, search.count)

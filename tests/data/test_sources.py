@@ -172,7 +172,7 @@ def test_a_header_that_overstates_its_frames(tmp_path):
 def test_a_prepared_tfds_data_set(tmp_path, monkeypatch):
     tfds = pytest.importorskip("tensorflow_datasets")
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    tfds.core.add_data_dir(tmp_path)
     images = scenes(4)
 
     class Shapes(tfds.core.GeneratorBasedBuilder):
