@@ -10,6 +10,15 @@ from collections.abc import Iterator
 from jfeat.errors import InputError
 
 
+class _Notices(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), sys.stderr)
+
+
 @contextlib.contextmanager
 def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
     """Join the other hosts if asked to, keep compiled code, show notices, and make errors one line.
@@ -22,7 +31,7 @@ def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
     from jfeat.training import hosts, mesh
 
     log = logging.getLogger("jfeat")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     if not jax.config.jax_compilation_cache_dir:
