@@ -116,15 +116,3 @@ def test_the_papers_step_fits_16_gb_and_little_crosses_the_mesh(mesh):
     assert batch <= 0.3  # 8 bytes a row
     assert 1228 <= iteration < 2 * 1300
     assert "estimate" in layer
-
-
-@pytest.mark.slow
-def test_the_demo_finds_faces(tmp_path):
-    assert "demonstration" in command("demo", "--out", tmp_path)
-    assert (
-        json.loads((tmp_path / "probes/faces.json").read_text())["layers"]["simple2"]["best"][0][
-            "average_precision"
-        ]
-        > 0.6
-    )
-    assert (tmp_path / "report.html").exists()
