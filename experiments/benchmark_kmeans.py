@@ -86,7 +86,7 @@ def contend(name: str, gpu: bool, shape: Shape, path: Path, out: Path) -> Iterat
     if gpu:  # iterations are timed warm; on a CPU, compilation counts
         fit(1)
         yield {}
-    seconds = []
+    seconds: list[float] = []
     while not seconds or (gpu and sum(seconds) < 1.5 and len(seconds) < 3):
         began = time.perf_counter()
         centroids = fit(shape.iterations)
@@ -203,7 +203,7 @@ def main() -> None:
     shapes = [s._replace(n=s.n // args.shrink, k=max(s.k // args.shrink, 2)) for s in shapes]
     shapes = shapes if args.corpus else [shape._replace(kind="blobs") for shape in shapes]
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    report = {
+    report: dict[str, Any] = {
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
         "races": [],
     }

@@ -20,7 +20,8 @@ def main(sources: Sources, out: str, mesh: str | None = None, config: Settings =
     pictures.save(pictures.groups(network), f"{out}/groups.png")
     sizes = np.asarray(jfeat.group_sizes(network, "complex1"))
     print(
-        f"Groups have {sizes.min()} to {sizes.max()} members, with a median of {np.median(sizes):g}."
+        f"Groups have {sizes.min()} to {sizes.max()} members, "
+        f"with a median of {np.median(sizes):g}."
     )
 
 

@@ -35,7 +35,7 @@ def measure(shape: str, mode: Mode, n: int, k: int, d: int, iterations: int) -> 
     data, model = mesh.devices.shape
     rows, cells = (n * data, k * model) if mode == "weak" else (n // data * data, k)
 
-    def draw(seed: int, count: int) -> np.ndarray:
+    def draw(seed: int, count: int) -> Any:
         return (np.random.default_rng(seed).random((count, d), np.float32) - 0.5).astype(
             jnp.bfloat16
         )

@@ -1,4 +1,4 @@
-"""What the ablation and emergence studies share: many small runs, each probed and kept as a line."""
+"""What the studies share: many small runs, each probed and kept as a line."""
 
 import json
 from collections.abc import Callable

@@ -24,14 +24,14 @@ def sample(key: jax.Array, n: int) -> jax.Array:
     )
 
 
-def main(out: Path = Path("runs/toy"), seed: int = 0, cells: int = 8, tau: float = 0.62) -> None:
+def main(out: Path = Path("runs/toy"), seed: int = 0, cells: int = 12, tau: float = 0.62) -> None:
     data_key, fit_key = jax.random.split(jax.random.key(seed))
     x = sample(data_key, 200_000)
     x = whitening.apply(whitening.fit(whitening.moments(x), eps=0.0, kind="zca"), x)
     x = x / jnp.linalg.norm(x, axis=1, keepdims=True)
     fits = [
         jfeat.fit_kmeans(key, x, cells, objective="gain-shape", iterations=60)
-        for key in jax.random.split(fit_key, 8)
+        for key in jax.random.split(fit_key, 3)
     ]
     filters = np.asarray(min(fits, key=lambda fit: fit.objective[-1]).centroids)
 
@@ -44,7 +44,8 @@ def main(out: Path = Path("runs/toy"), seed: int = 0, cells: int = 8, tau: float
     around, pole = (grouping.pool(belt, jnp.abs(v @ filters.T)) for v in (circle, jnp.eye(3)[2:]))
     print(f"{pooled.sum()} of {cells} filters are pooled.")
     print(
-        f"Response around the belt: {around.min():.2f} to {around.max():.2f}. At the poles: {pole.max():.2f}."
+        f"Response around the belt: {around.min():.2f} to {around.max():.2f}. "
+        f"At the poles: {pole.max():.2f}."
     )
 
     def on_map(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +65,7 @@ def main(out: Path = Path("runs/toy"), seed: int = 0, cells: int = 8, tau: float
             label=label,
             clip_on=False,
         )
-    figure.legend(loc="outside right")
+    figure.legend(loc="outside right upper")
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "toy.png")
 

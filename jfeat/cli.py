@@ -153,7 +153,8 @@ def encode(
         from jfeat.training.encoding import encode_to_file
 
         _say(
-            f"Wrote {out} and {encode_to_file(jfeat.load(run), source, out, layer=layer, mesh=mesh, progress=True)}"
+            f"Wrote {out} and "
+            f"{encode_to_file(jfeat.load(run), source, out, layer=layer, mesh=mesh, progress=True)}"
         )
 
 

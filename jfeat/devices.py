@@ -15,7 +15,7 @@ def on_cpu() -> bool:
 
 
 def tile_values() -> int:
-    """How many values an accelerator should work on at once: a power of two that suits its memory."""
+    """How many values an accelerator works on at once: a power of two that suits its memory."""
     memory = _assumed.get() or jax.local_devices()[0].memory_stats()["bytes_limit"]
     return 2 ** min(memory.bit_length() - 6, 30)
 

@@ -226,7 +226,7 @@ def select(
 
 
 def pool_rows(members: Array, responses: Array) -> Array:
-    """`pool` with cells on the first axis, where each lookup is a whole row: [k, n] -> [groups, n]."""
+    """`pool` with cells first, so that each lookup is a whole row: [k, n] -> [groups, n]."""
     count, width = members.shape
     block = even_tile(width, 8)
     members = jnp.pad(members, ((0, 0), (0, -width % block)), constant_values=-1)

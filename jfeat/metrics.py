@@ -51,7 +51,8 @@ def _on_host(cells: Any, labels: Any) -> np.ndarray:
 def _checked(responses: Any, labels: Any) -> tuple[Array, Array]:
     require(
         np.ndim(responses) == 2 and np.shape(labels) == np.shape(responses)[:1],
-        f"responses must be [n, cells] and labels [n]; got {np.shape(responses)} and {np.shape(labels)}",
+        "responses must be [n, cells] and labels [n]; "
+        f"got {np.shape(responses)} and {np.shape(labels)}",
     )
     if not isinstance(labels, jax.core.Tracer):
         require(np.any(np.asarray(labels) > 0), "there are no positives; label at least one row 1")

@@ -38,7 +38,7 @@ class Layer:
     whitener: whitening.Whitener
     filters: Array  # [k, m] of length 1, over whitened inputs
     groups: grouping.Groups
-    pooled: Array  # the filters that are in any group, in order: the others need no evaluating
+    pooled: Any  # the filters that are in any group, in order: the others need no evaluating
     activation: Activation = dataclasses.field(metadata={"static": True})
 
 

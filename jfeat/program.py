@@ -33,7 +33,7 @@ def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
     log = logging.getLogger("jfeat")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

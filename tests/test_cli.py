@@ -19,7 +19,8 @@ def command(*arguments, status=0):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, jfeat.cli\ntry: jfeat.cli.main()\nfinally: print({'jax', 'numpy', 'PIL'} & set(sys.modules))"
+    script = "import sys, jfeat.cli\ntry: jfeat.cli.main()\n"
+    script += "finally: print({'jax', 'numpy', 'PIL'} & set(sys.modules))"
     output = finish(start(sys.executable, "-c", script, "train", "--help"))
     assert "--layers.1.cells" in output
     assert output.endswith("set()\n")

@@ -41,7 +41,8 @@ def test_the_tpu_launcher_with_a_stand_in_gcloud(tmp_path):
     (tmp_path / "jfeat/.venv/bin/activate").touch()
     gcloud = tmp_path / "gcloud"
     gcloud.write_text(
-        f'#!/bin/bash\ncd {tmp_path}\necho "${{@:1:5}} ${{@:7}}" > called\nexec bash -c "${{6#--command=}}"\n'
+        f'#!/bin/bash\ncd {tmp_path}\necho "${{@:1:5}} ${{@:7}}" > called\n'
+        'exec bash -c "${6#--command=}"\n'
     )
     gcloud.chmod(0o755)
     path, script = f"{tmp_path}:{os.environ['PATH']}", ROOT / "launch/tpu.sh"
@@ -72,10 +73,14 @@ def slurm(tmp_path_factory, monkeypatch):
     host = socket.gethostname()
     if not socket.gethostbyname(host).startswith("127."):
         pytest.skip("Slurm listens on the host name's address, which must be loopback")
-    settings = f"""ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmctldPort={ports[0]} SlurmdPort={ports[1]}
-        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny AuthInfo=socket={home}/munge,cred_expire=5 SlurmUser=root
-        StateSaveLocation={home} SlurmdSpoolDir={home}/spool SlurmctldPidFile={home}/c.pid SlurmdPidFile={home}/d.pid
-        ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none SchedulerParameters=sched_interval=1
+    settings = f"""ClusterName=test SlurmctldHost={host}(127.0.0.1)
+        SlurmctldPort={ports[0]} SlurmdPort={ports[1]}
+        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+        AuthInfo=socket={home}/munge,cred_expire=5 SlurmUser=root
+        StateSaveLocation={home} SlurmdSpoolDir={home}/spool
+        SlurmctldPidFile={home}/c.pid SlurmdPidFile={home}/d.pid
+        ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
+        SchedulerParameters=sched_interval=1
         SlurmdParameters=config_overrides ReturnToService=2""".split()
     settings += [
         f"NodeName={host} NodeAddr=127.0.0.1 CPUs=2",

@@ -22,7 +22,7 @@ def _child(
 def isolated(
     work: Callable[..., Iterator[Any]], *arguments: Any, limit: float, setup: float = 600
 ) -> dict[str, Any]:
-    """The merged dicts that `work` yields. It has `setup` seconds for the first, `limit` for each other."""
+    """The merged dicts that `work` yields. It has `setup` seconds, then `limit` for each."""
     receive, send = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("spawn").Process(
         target=_child, args=(send, work, arguments)

@@ -3,9 +3,12 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:  # the peers' processes should not load JAX
+    from jfeat.kmeans import Objective
 
 
 class Shape(NamedTuple):
@@ -13,7 +16,7 @@ class Shape(NamedTuple):
     n: int
     d: int
     k: int
-    objective: str = "spherical"
+    objective: "Objective" = "spherical"
     iterations: int = 10
 
     def __str__(self) -> str:
@@ -28,7 +31,7 @@ def _blobs(shape: Shape) -> Iterator[np.ndarray]:
     scale = (1 + np.arange(shape.d, dtype=np.float32)) ** -0.25
 
     @jax.jit
-    def batch(key: jax.Array, centres: jax.Array) -> jax.Array:
+    def batch(key: jax.Array, centres: jax.Array) -> Any:
         which, noise = jax.random.split(key)
         size = max(2**22 // shape.d, 1)
         return scale * (
@@ -55,8 +58,8 @@ def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
 
     if shape.kind == "pixels":  # the middle of each crop, as it is
         top = (32 - shape.d // 32) // 2
-        for crops, _ in jfeat.Crops(corpus).stream(2 * shape.n):
-            x = crops[:, top : top + shape.d // 32].reshape(len(crops), -1).astype(np.float32)
+        for batch, _ in jfeat.Crops(corpus).stream(2 * shape.n):
+            x = batch[:, top : top + shape.d // 32].reshape(len(batch), -1).astype(np.float32)
             yield x[x.std(axis=1) > 0]
         return
     below, config = jfeat.Network(), jfeat.LayerConfig()
@@ -105,7 +108,7 @@ def judge(shape: Shape, rows: Path, centroids: Path) -> float:
         np.asarray(
             kmeans.assign(np.load(centroids), x, objective=shape.objective).scores, np.float64
         ).mean()
-    )  # type: ignore[arg-type]
+    )
 
 
 def matrix_rates() -> dict[str, float]:

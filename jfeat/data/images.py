@@ -17,7 +17,9 @@ MOST_PIXELS = 210_000_000  # a 200-megapixel phone camera's photos fit
 MOST_BYTES = 2**30  # in a file or an archive member
 SUFFIXES = tuple(
     f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png gif bmp tif tiff webp avif ppm pgm pbm pnm jp2 heic heif".split()
+    for suffix in (
+        "jpg jpeg jpe jfif png gif bmp tif tiff webp avif ppm pgm pbm pnm jp2 heic heif"
+    ).split()
 )
 _FORMATS = (
     "JPEG",

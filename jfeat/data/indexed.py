@@ -72,7 +72,7 @@ def npy(path: str) -> Source:
 
 
 def tfds(spec: str) -> Source:
-    """A prepared data set, "tfds:NAME_OR_PATH[@SPLIT]". Nothing is downloaded or looked up online."""
+    """A prepared data set, "tfds:NAME_OR_PATH[@SPLIT]". The network is never used."""
     import tensorflow_datasets
     from tensorflow_datasets.core import read_only_builder
 

@@ -22,7 +22,8 @@ class NpyFile:
             array = np.lib.format.open_memmap(self.filename, mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise InputError(
-                f"cannot read {self.filename} ({error}); give an array of numbers saved by numpy.save"
+                f"cannot read {self.filename} ({error}); "
+                "give an array of numbers saved by numpy.save"
             ) from error
         return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array  # as NumPy saves it
 

@@ -116,7 +116,7 @@ def _is_one_image(item: Any) -> bool:
 
 
 def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
-    """List one source or several. Paths are sorted, so the order they are given in has no effect."""
+    """List one source or several. Paths are sorted, so their order has no effect."""
     if isinstance(sources, Manifest):
         return sources
     if isinstance(sources, Iterator):

@@ -77,7 +77,8 @@ def _write(
     needed, free = len(numbers) * canvas.nbytes, shutil.disk_usage(folder).free
     require(
         needed < free,
-        f"the thumbnails need {needed / 1e9:.1f} GB and {folder.parent} has {free / 1e9:.1f} GB free; "
+        f"the thumbnails need {needed / 1e9:.1f} GB and {folder.parent} has {free / 1e9:.1f} GB "
+        "free; "
         "set JFEAT_CACHE to a folder on a larger disk",
     )
     table = np.zeros((len(numbers), 3), np.int64)  # h, w, checksum

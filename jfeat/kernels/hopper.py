@@ -201,8 +201,8 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
             labels[part, mine] = -jnp.where(tied, -(where * LANES + lane), -span).max(axis=1)
             scores[part, mine] = top.astype(jnp.float32) * (2.0**-SLICE_BITS if packed else 1.0)
 
-    swizzle = (plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(t.depth))
-    consumed = {"num_arrivals": t.workers, "num_barriers": stages}
+    swizzle = (plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(t.depth))  # type: ignore[abstract]
+    consumed: dict[str, Any] = {"num_arrivals": t.workers, "num_barriers": stages}
     found = plgpu.kernel(
         body,
         out_type=[

@@ -208,6 +208,6 @@ def batch_rows(d: int) -> int:
 
 
 def tile_rows(k: int, d: int) -> int:
-    """Rows to take through all steps at once: on a CPU a cache's worth, if there are few centroids."""
+    """Rows to take through all steps at once: with few centroids on a CPU, a cache's worth."""
     fitting = round_up(max(min(2**16 // d, 4096), k // 2, 1), 16)
     return fitting if on_cpu() and k < 1024 else batch_rows(d)

@@ -10,10 +10,15 @@ from jfeat.report import page, probe, probe_set
 from jfeat.training.trainer import train
 
 NOTE = (
-    "This is a demonstration, not a result: 50 faces were pasted many times into a dozen photos, so they are far "
-    "easier to find than in real data. The probe uses 50 other faces. The faces are from Labeled Faces in the Wild."
+    "This is a demonstration, "
+    "not a result: 50 faces were pasted many times into a dozen photos, so they are far "
+    "easier to find than in real data. The probe uses 50 other faces. "
+    "The faces are from Labeled Faces in the Wild."
 )
-PHOTOS = "brick cat clock coffee coins grass gravel hubble_deep_field immunohistochemistry moon page rocket".split()
+PHOTOS = (
+    "brick cat clock coffee coins grass gravel "
+    "hubble_deep_field immunohistochemistry moon page rocket"
+).split()
 CONFIG = (
     Config()
     .with_layer(0, cells=1600, crops=16_384, groups=48, tau_quantile=0.8)

@@ -44,7 +44,7 @@ def _turn(canvas: Array, shapes: Array, degrees: float) -> Array:
 
 
 def moved(pictures: Pictures, which: np.ndarray, fill: float = FILL) -> dict[str, np.ndarray]:
-    """For each of `STEPS`, patches [steps, pictures, side, side, channels] of the framed objects."""
+    """For each of `STEPS`, patches [steps, pictures, side, side, channels] of the objects."""
     across, down, octaves, angles = STEPS.values()
     boxes = [
         [pictures.framed(fill, shift=(0, step / pictures.size)) for step in across],

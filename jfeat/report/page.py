@@ -72,7 +72,7 @@ def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -
             f"Figure 4a: the top stimuli of {simple} cell {one}": pictures.grid(
                 found[simple, one].crops[:42], 14, zoom
             ),
-            "Figure 4b: the mean of the top 100 stimuli of each of the best simple cells": pictures.mosaic(
+            "Figure 4b: the means of the best simple cells' top 100 stimuli": pictures.mosaic(
                 [means(cells[simple])], zoom
             ),
             "Their preferred stimuli, by gradient ascent from those means": pictures.mosaic(

@@ -42,7 +42,7 @@ def grid(tiles: np.ndarray, columns: int, zoom: int = 1) -> Image.Image:
 
 
 def _first_layer(network: Network, cells: np.ndarray) -> np.ndarray:
-    """Filters turned from whitened axes back into pixels, with the contrast that whitening gave them."""
+    """Filters as patches of whitened pixels."""
     layer = network.layers[0]
     matrix = np.asarray(layer.whitener.matrix)
     left, _, right = np.linalg.svd(matrix, full_matrices=False)

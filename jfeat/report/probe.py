@@ -85,7 +85,7 @@ def _score_all(
 
 
 def describe(responses: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
-    """For each column: average precision, a 95% bootstrap interval, and precision at even recalls."""
+    """For each column: average precision, its 95% interval, and precision at even recalls."""
     rng, labels = np.random.default_rng(0), np.asarray(labels, bool)
     classes = [np.flatnonzero(labels), np.flatnonzero(~labels)]
     drawn = np.concatenate([rng.choice(rows, (len(rows), RESAMPLES)) for rows in classes])

@@ -53,7 +53,7 @@ def checked(images: Any, labels: Any, split: Any) -> ProbeSet:
 def load(path: str | os.PathLike[str]) -> ProbeSet:
     """An `.npz` file with the arrays `images`, `labels` and `split`."""
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with open(path, "rb") as opened, np.lib.npyio.NpzFile(opened) as file:
             arrays = [file[name] for name in ProbeSet._fields]
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(
@@ -91,7 +91,7 @@ class Pictures:
         return canvas
 
     def framed(self, fill: float, zoom: Any = 1.0, shift: Any = (0.0, 0.0)) -> np.ndarray:
-        """A box about each centre. The object looks `zoom` times as large, and moves by `shift` sides."""
+        """A box about each centre. The object grows by `zoom`, and moves by `shift` sides."""
         side = (self.shapes.min(axis=1) * fill / zoom)[:, None]
         return np.hstack([(self.shapes - side) / 2 - np.asarray(shift) * side, side])
 
@@ -102,7 +102,7 @@ class Pictures:
     def cut(
         self, boxes: list[np.ndarray], which: np.ndarray | None = None, change: Any = None
     ) -> np.ndarray:
-        """uint8 [boxes, pictures, side, side, channels]; beyond a picture's edge, the edge repeats."""
+        """uint8 [boxes, pictures, side, side, channels]. Beyond a picture, its edge repeats."""
         which = np.arange(len(self.shapes)) if which is None else which
         size, parts = even_tile(len(which), 64), []
         for start in range(0, len(which), size):

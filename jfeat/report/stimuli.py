@@ -43,7 +43,7 @@ def top_stimuli(
                 [rows, np.broadcast_to(len(held) + np.arange(len(batch))[:, None], found.shape)]
             )
             best = np.argpartition(-scores.T, min(KEPT, len(scores)) - 1)[:, :KEPT].T
-            scores, rows = (np.take_along_axis(a, best, axis=0) for a in (scores, rows))
+            scores, rows = np.take_along_axis(scores, best, 0), np.take_along_axis(rows, best, 0)
             wanted, rows = np.unique(
                 rows, return_inverse=True
             )  # forget the crops that no cell wants

@@ -103,6 +103,8 @@ def cluster_files(
         for path in paths.values() if hosts.is_first() else ():
             path.unlink(missing_ok=True)  # so that old and new never mix
     return (
-        f"{np.count_nonzero(sizes):,} clusters of {rows.n:,} rows; objective {fit.objective[-1]:.6g} "
-        f"in pass {len(fit.objective)}. Wrote {', '.join(f'{name}.npy' for name in streams)} in {out}"
+        f"{np.count_nonzero(sizes):,} clusters of {rows.n:,} rows; "
+        f"objective {fit.objective[-1]:.6g} "
+        f"in pass {len(fit.objective)}. "
+        f"Wrote {', '.join(f'{name}.npy' for name in streams)} in {out}"
     )

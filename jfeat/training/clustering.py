@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
@@ -150,7 +151,7 @@ def iterate(
         passes, rows, host_rng(key, 1), how.precision, how.kernel, prune=how.batch_size is None
     )
     centroids = meshes.replicate(rows.mesh, centroids)
-    stream = host_rng(key, 2).integers(2**63)
+    stream = int(host_rng(key, 2).integers(2**63))
     for number in iterations:
         rng = np.random.default_rng([stream, number])
         choice = screen.choose(centroids)
@@ -164,7 +165,7 @@ def iterate(
             centroids, total = _mini_batches(passes, rows, centroids, choice.search, how, rng, tick)
         tallies = jax.device_get(total._replace(sums=None))  # type: ignore[arg-type]
         info = Info(learning.mean_loss(tallies), tallies.counts, 0)  # type: ignore[arg-type]
-        if not np.isfinite(info.objective):
+        if not math.isfinite(info.objective):
             raise rows.complain()
         if not tallies.counts.all():  # most fits never need this compiled
             centroids, info = _reseed(_draw_key(rng), centroids, total, objective=objective)
@@ -208,10 +209,11 @@ def fit_rows(
     require(tolerance >= 0 and how.damping >= 0, "tolerance and damping cannot be negative")
     require(how.batch_size is None or how.batch_size > 0, "batch_size must be positive, or None")
     _frame(key, rows, how.objective)
+    centroids: Any
     if isinstance(init, str):
         centroids = seed(key, rows, k, how.objective, init)  # type: ignore[arg-type]
     else:
-        centroids = init if isinstance(init, Array) else np.asarray(init)
+        centroids = init if hasattr(init, "shape") else np.asarray(init)
         require(
             centroids.shape == (k, rows.d),
             f"init has shape {centroids.shape}; give [{k}, {rows.d}]",

@@ -63,7 +63,8 @@ def fit_groups(
     singles = int((sizes < config.min_members).sum())
     if singles and jax.process_index() == 0:
         log.warning(
-            "%s: only %d of %d groups formed at tau = %.2f, and single cells fill up; raise tau or tau_quantile for more",
+            "%s: only %d of %d groups formed at tau = %.2f, and single cells fill up; "
+            "raise tau or tau_quantile for more",
             name,
             config.groups - singles,
             config.groups,

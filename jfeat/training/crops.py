@@ -174,22 +174,20 @@ class Crops:
                 * ((numbers >= 0) & (numbers < total))[:, None]
             )
             draws, places = np.divmod(np.maximum(numbers, 0), self.count)
-            pixels = None
+            mirrored = (places + draws) % 2 * self._mirror
+            pixels: Any = None
             if self._pixels is None:
                 pixels, rows = self._of(shard, self.store.pixels)[rows], np.arange(size)
-            return Draws(
-                pixels,
-                *(
-                    a.astype(np.int32)
-                    for a in (rows, shapes, places, draws, (places + draws) % 2 * self._mirror)
-                ),
-            )  # type: ignore[arg-type]
+            columns: list[Any] = [
+                a.astype(np.int32) for a in (rows, shapes, places, draws, mirrored)
+            ]
+            return Draws(pixels, *columns)
 
         found = meshes.shard_rows(self.mesh, of_shard)
         return found if self._pixels is None else found._replace(pixels=self._pixels)
 
     def in_order(self, start: int, size: int, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Arrays with a row for each of `draws(start, size, ...)`, put in the order of the crops."""
+        """Arrays with a row for each of `draws(start, size, ...)`, in the crops' order."""
         numbers = np.concatenate(
             [self.numbers(s, start, size) for s in range(self.mesh.shape[DATA])]
         )
@@ -197,7 +195,7 @@ class Crops:
         return [array[order] for array in arrays]
 
     def stream(self, total: int, size: int = 4096) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The first `total` crops, in batches of uint8 [n, side, side, channels] and image numbers."""
+        """The first `total` crops: batches of uint8 [n, side, side, channels], and images."""
         size = min(size, self.length(total))
         for start in range(0, self.length(total), size):
             draws = self.draws(start, size, total)

@@ -35,7 +35,8 @@ def start_hosts() -> None:
         count, index = (os.environ.get(name, "") for name in ("JFEAT_PROCESSES", "JFEAT_PROCESS"))
         require(
             count.isdigit() and index.isdigit() and int(index) < int(count) and ":" in coordinator,
-            "set JFEAT_COORDINATOR to HOST:PORT, JFEAT_PROCESSES to a count, and JFEAT_PROCESS below it",
+            "set JFEAT_COORDINATOR to HOST:PORT, JFEAT_PROCESSES to a count, "
+            "and JFEAT_PROCESS below it",
         )
         options = {
             "coordinator_address": coordinator,
@@ -77,7 +78,7 @@ def leave(status: int) -> NoReturn:
 
 @contextlib.contextmanager
 def watchdog() -> Iterator[Callable[[], None]]:
-    """With several processes, exit if the yielded function is not called for JFEAT_STALL seconds."""
+    """With several processes, exit unless what is yielded is called every JFEAT_STALL seconds."""
     if jax.process_count() == 1:
         yield lambda: None
         return

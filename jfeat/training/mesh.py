@@ -54,7 +54,7 @@ def local_shards(mesh: Mesh) -> list[int]:
     return [i for i, row in enumerate(mesh.devices) if set(row) & set(mesh.local_devices)]
 
 
-def shard_rows(mesh: Mesh, read: Callable[[int], T]) -> T:
+def shard_rows(mesh: Mesh, read: Callable[[int], Any]) -> Any:
     """Arrays whose rows on data shard s are the host arrays `read(s)`, asked for local s only."""
     pieces = {shard: read(shard) for shard in local_shards(mesh)}
 
@@ -63,7 +63,7 @@ def shard_rows(mesh: Mesh, read: Callable[[int], T]) -> T:
         return jax.make_array_from_callback(
             (rows * mesh.shape[DATA], *rest),
             NamedSharding(mesh, BY_DATA),
-            lambda index: held[(index[0].start or 0) // rows],
+            lambda index: held[((index and index[0].start) or 0) // rows],
         )
 
     return jax.tree.map(join, *pieces.values())
@@ -79,7 +79,7 @@ def deal(mesh: Mesh, tree: Any, size: int) -> Any:
     return shard_rows(mesh, lambda shard: jax.tree.map(lambda a: piece(a, shard), tree))
 
 
-def replicate(mesh: Mesh, tree: T) -> T:
+def replicate(mesh: Mesh, tree: Any) -> Any:
     """Put values that every process holds on every device."""
     sharding = NamedSharding(mesh, WHOLE)
 
@@ -92,7 +92,7 @@ def replicate(mesh: Mesh, tree: T) -> T:
     return jax.tree.map(place, tree)
 
 
-def to_host(mesh: Mesh, tree: T) -> T:
+def to_host(mesh: Mesh, tree: Any) -> Any:
     """NumPy copies of whole arrays, on every process."""
     if mesh.is_multi_process:
         tree = jax.jit(_same, out_shardings=NamedSharding(mesh, WHOLE))(tree)

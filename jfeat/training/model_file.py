@@ -24,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def flatten(network: Network) -> tuple[Arrays, dict[str, Any]]:
-    arrays = {}
+    arrays: Arrays = {}
     for number, layer in enumerate(network.layers, 1):
         named = {
             **layer.whitener._asdict(),
@@ -47,7 +47,8 @@ def flatten(network: Network) -> tuple[Arrays, dict[str, Any]]:
 def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
     require(
         description["version"] <= VERSION,
-        f"it has format version {description['version']} and this jfeat reads up to {VERSION}; upgrade jfeat",
+        f"it has format version {description['version']} and this jfeat reads up to {VERSION}; "
+        "upgrade jfeat",
     )
     network = Network(crop=description["crop"], channels=description["channels"])
     for number, layer in enumerate(description["layers"], 1):

@@ -10,7 +10,7 @@ Tick = Callable[..., object]  # takes the number of pieces done, 1 by default
 
 
 class Monitor:
-    """Shows a progress bar for each stage. `on_tick` runs after each piece of work and may raise."""
+    """Shows a bar for each stage. `on_tick` runs after each piece of work and may raise."""
 
     def __init__(self, show: bool = False, on_tick: Tick = lambda: None) -> None:
         self.show, self.on_tick = show, on_tick

@@ -25,7 +25,7 @@ class Search(NamedTuple):
     precision: kernels.Precision
     kernel: kernels.Kernel = "portable"
     centre: bool = True
-    count: int = 1  # candidates kept for each row; float32 then settles among them
+    candidates: int = 1  # kept for each row; float32 then settles among them
 
 
 EXACT = Search("float32")

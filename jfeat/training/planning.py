@@ -50,7 +50,8 @@ def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
         needed = least_bytes(layer, sizes) + min(cache_bytes or 0, 2 * rows * sizes.m)
         require(
             needed <= room,
-            f"layers.{index} needs at least {needed / 1e9:.1f} GB on each device, which has {room / 1e9:.1f} GB; "
+            f"layers.{index} needs at least {needed / 1e9:.1f} GB on each device, "
+            f"which has {room / 1e9:.1f} GB; "
             "use fewer cells, groups or components, or a smaller cache",
         )
 
@@ -106,7 +107,10 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
 
     # What a step does not take may still be alive: the centroids, their codes, and a span's sums.
     whole, share = 4 * layer.cells * sizes.m, 4 * layer.cells * sizes.m // mesh.shape[MODEL]
-    codes = prepare.memory_analysis().output_size_in_bytes
+    codes = (
+        sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(result(prepare)))
+        // mesh.shape[MODEL]
+    )
     memory = max(
         peak(prepare),
         peak(find) + whole + 2 * share,
@@ -149,14 +153,18 @@ def describe(plans: list[LayerPlan], memory_gb: float, rate: float) -> str:
     for number, p in enumerate(plans, 1):
         verdict = "fits in" if p.memory <= memory_gb * 1e9 else "DOES NOT FIT in"
         lines += [
-            f"Layer {number}: {p.rows:,} rows x {p.m:,}, k = {p.k:,}, {p.batches:,} batches an iteration",
+            f"Layer {number}: {p.rows:,} rows x {p.m:,}, k = {p.k:,}, "
+            f"{p.batches:,} batches an iteration",
             f"  memory per device   {p.memory / 1e9:.2f} GB, which {verdict} {memory_gb:g} GB",
-            f"  collectives         {p.batch_bytes / 1e6:,.2f} MB a batch, {p.iteration_bytes / 1e6:,.2f} MB an iteration",
+            f"  collectives         {p.batch_bytes / 1e6:,.2f} MB a batch, "
+            f"{p.iteration_bytes / 1e6:,.2f} MB an iteration",
             f"  FLOPs               {p.operations:.3g}",
-            f"  time (an estimate)  {p.operations / (p.devices * rate * 1e12):,.1f} s at {rate:g} TFLOP/s a device",
+            f"  time (an estimate)  {p.operations / (p.devices * rate * 1e12):,.1f} s at "
+            f"{rate:g} TFLOP/s a device",
         ]
     lines.append(
-        "Memory and collectives are read from the portable K-means step as compiled for virtual CPU devices;\n"
+        "Memory and collectives are read from the portable K-means step as compiled for "
+        "virtual CPU devices;\n"
         "images and the feature cache use what is left. The estimate covers the search alone."
     )
     return "\n".join(lines)

@@ -24,7 +24,7 @@ Batch = tuple[Array, Array]  # rows [size, d] and their weights [size]; padding 
 Sample = tuple[np.ndarray, np.ndarray]  # float32 rows and their positive weights, on the host
 
 LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
-_SENT_AS_IS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)))
+_SENT_AS_IS = {np.dtype(kind) for kind in (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)}
 
 
 class Rows(abc.ABC):
@@ -156,7 +156,7 @@ class HostRows(Indexed):
     def _read(self, start: int) -> Sample:
         stop = min(start + self.size, self.n)
         start = min(start, stop)
-        as_is = len(self.given) == 1 and self.given <= set(_SENT_AS_IS) and self.shift is None
+        as_is = len(self.given) == 1 and self.given <= _SENT_AS_IS and self.shift is None
         first, last = np.searchsorted(self.starts[1:], [start, stop - 1], side="right")
         pieces = [
             self.parts[i][max(start - self.starts[i], 0) : stop - self.starts[i]]
@@ -169,7 +169,7 @@ class HostRows(Indexed):
 
     def _make(self, index: int) -> Batch:
         first = index * self.mesh.shape[DATA]
-        return meshes.shard_rows(self.mesh, lambda shard: self._read((first + shard) * self.size))  # type: ignore[return-value]
+        return meshes.shard_rows(self.mesh, lambda shard: self._read((first + shard) * self.size))
 
     def take(self, at: np.ndarray) -> np.ndarray:
         groups = np.split(at, np.searchsorted(at, self.starts[1:-1]))

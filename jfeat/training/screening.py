@@ -107,7 +107,7 @@ class Screen:
             return Search(precision, kernel or fastest, centre, count)
 
         self._ladder: list[tuple[Search, Array | None]] = []
-        self._last = EXACT if precision in (None, "float32") else search(precision)  # type: ignore[arg-type]
+        self._last = EXACT if precision in (None, "float32") else search(precision)
         if precision is not None or k <= (256 if cpu else 32) or rows.n * k * rows.d < WORTHWHILE:
             return
         wanted = min(max(rows.n // 128, 2048), 4096 if cpu else 2048, matching.batch_rows(rows.d))
@@ -163,7 +163,7 @@ class Screen:
             self.forget()
             return self._plain(centroids)
         defer_loss = spherical and typical > 0.01
-        ranking = passes.ranking(centroids) if self._ladder[0][0].count > 1 else None
+        ranking = passes.ranking(centroids) if self._ladder[0][0].candidates > 1 else None
 
         def settled(x: Array, found: Array) -> Array:
             return passes.settle(ranking, x, found) if found.shape[1] > 1 else found
@@ -179,7 +179,7 @@ class Screen:
         self.forget()
         for search, basis in self._ladder:
             dictionary = passes.prepare(centroids, search, basis)
-            found = passes.find(dictionary, self._batch, search.count)
+            found = passes.find(dictionary, self._batch, search.candidates)
             self._regret = self._audit(centroids, settled(self._batch, found), exact)
             if self._regret <= REGRET:
                 break
@@ -189,7 +189,7 @@ class Screen:
             self._sample_shortlists, self._left = found, left
 
         def find(index: int, x: Array) -> Array:
-            found = passes.find(dictionary, x, search.count)
+            found = passes.find(dictionary, x, search.candidates)
             if remember:
                 self._shortlists[index] = found
             return settled(x, found)

@@ -117,9 +117,8 @@ def train(
             metrics.append(figures)
             monitor.on_tick()
             if run:
-                run.save(
-                    *((state, None) if isinstance(state, Network) else (network, state)), metrics
-                )
+                below, partial = (state, None) if isinstance(state, Network) else (network, state)
+                run.save(below, partial, metrics)
                 if told_to_stop():
                     log.warning("stopped at a checkpoint; run the same command again to resume")
                     raise SystemExit(stopping.STATUS)

@@ -71,7 +71,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, tmp_path):
     output = finish(
         start(sys.executable, "-c", SABOTAGED, *training(folder, tmp_path), FAULT="full"), 2
     )
-    assert "Traceback" not in output
+    assert "jfeat: cannot write a checkpoint" in output
     assert Run(tmp_path).restore()[1].iterations == 2
 
 
@@ -155,7 +155,8 @@ def test_every_command_runs_on_two_hosts(run, folder, tmp_path):
         ],
         ["report", out, "--crops", 300],
     ]
-    script = f"import sys; from jfeat import cli\nfor sys.argv[1:] in {[list(map(str, c)) for c in commands]}: cli.main()"
+    lines = [list(map(str, command)) for command in commands]
+    script = f"import sys; from jfeat import cli\nfor sys.argv[1:] in {lines}: cli.main()"
     outputs = [finish(process) for process in pair(sys.executable, "-c", script)]
     assert [output.count("Wrote") for output in outputs] == [4, 0]
     assert np.load(tmp_path / "y.npy").shape == (40, 20)
