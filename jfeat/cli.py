@@ -52,7 +52,7 @@ def train(
         out: The run folder.
         mesh: DATAxMODEL; by default, all devices share the rows.
         reuse: A finished run, whose lower layers are taken where their settings are the same.
-        cache_gb: Room on each device for whitened rows; by default 2 GB on a CPU.
+        cache_gb: Room on each device for whitened rows; by default 1 GB on a CPU.
         profile: Write a JAX trace into the run folder.
         tensorboard: Log the metrics for TensorBoard too.
     """

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -139,7 +140,10 @@ def decode(
     for old in root.glob(f"{family}-*") if keep else ():
         if version not in old.name:
             shutil.rmtree(old, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"{family}-{version}-partial-", dir=root) as scratch:
+    for old in root.glob("partial-*"):  # what a killed process left a day or more ago
+        if time.time() - int(old.name.split("-")[1]) > 24 * 3600:
+            shutil.rmtree(old, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"partial-{int(time.time())}-", dir=root) as scratch:
         folder = Path(scratch) / "store"
         folder.mkdir()
         _write(folder, manifest, numbers, geometry, tick)

@@ -19,6 +19,7 @@ from jfeat.training.crops import Crops, Draws, cut
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
 from jfeat.training.monitor import Tick
 from jfeat.training.rows import Batch, Rows, Sample
+from jfeat.training.spill import Spill
 from jfeat.training.sweeps import sweep
 
 
@@ -84,13 +85,19 @@ class Features(Rows):
         self._step = batch_crops(crops.length(total), self.positions * d)
         d = d if whitener is None else whitener.matrix.shape[1]
         batches = ceil_div(crops.length(total), self._step)
+        self._spill = Spill(mesh) if whitener and cache_bytes and meshes.is_cpu(mesh) else None
         super().__init__(
             mesh, total * self.positions, d, self._step * self.positions, batches, cache_bytes
         )
 
     def _make(self, index: int) -> Batch:
+        if self._spill and (batch := self._spill.get(index)):
+            return batch
         draws = self.crops.draws(index * self._step, self._step, self.total)
-        return compiled(self.mesh)(self.crops.key, draws, *self._given)
+        batch = compiled(self.mesh)(self.crops.key, draws, *self._given)
+        if self._spill and index >= self._cached_batches(batch):
+            self._spill.put(index, batch)
+        return batch
 
     def sample(self, rng: np.random.Generator, count: int) -> Sample:
         """One patch of each of the first crops, which are random already; more if crops are few."""

@@ -20,7 +20,7 @@ from jfeat.training.crops import Crops
 from jfeat.training.features import Features, input_shape, moments_of
 from jfeat.training.screening import REUSED
 
-CPU_CACHE_BYTES = 2 * 2**30
+CPU_CACHE_BYTES = 2**30
 MOMENT_CROPS = 32  # for each dimension to be whitened, and 65,536 at least
 
 
@@ -40,7 +40,7 @@ def field_of(config: LayerConfig) -> Field:
 
 
 def default_cache_bytes(crops: Crops) -> int:
-    """Room for whitened rows on each device. What does not fit is computed again in each pass."""
+    """Room for whitened rows on each device."""
     if meshes.is_cpu(crops.mesh):
         return CPU_CACHE_BYTES // len(crops.mesh.local_devices)
     return (meshes.device_bytes(crops.mesh) - crops.device_bytes) // 2

@@ -51,9 +51,12 @@ class Rows(abc.ABC):
     def batch(self, index: int) -> Batch:
         """The first batches stay on the devices, up to `cache_bytes` on each."""
         batch = self._cache.get(index) or self._make(index)
-        if (index + 1) * batch[0].nbytes // self.mesh.shape[DATA] <= self._cache_bytes:
+        if index < self._cached_batches(batch):
             self._cache[index] = batch
         return batch
+
+    def _cached_batches(self, like: Batch) -> int:
+        return self._cache_bytes * self.mesh.shape[DATA] // like[0].nbytes
 
     def complain(self) -> InputError:
         """Say why a pass gave a result that is not finite."""

@@ -78,7 +78,8 @@ def test_a_version_1_model_opens(tmp_path):
 
 
 def test_the_cache_changes_no_bit_and_the_seed_changes_them(folder, run):
-    assert_same(train(folder, cache_bytes=0), jfeat.load(run))
+    for cache_bytes in (0, 1):  # encoded in every pass, and read back from the disk
+        assert_same(train(folder, cache_bytes=cache_bytes), jfeat.load(run))
     other = train(folder, dataclasses.replace(TINY, seed=1, layers=TINY.layers[:1]))
     assert not np.allclose(other.layers[0].filters, jfeat.load(run).layers[0].filters)
 
