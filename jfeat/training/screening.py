@@ -158,7 +158,9 @@ class Screen:
             return self._plain(centroids)
         exact, fit = assignment.ranked(centroids, self._x, 1, passes.objective)
         losses, spherical = np.asarray(fit.loss)[:, 0], passes.objective == "spherical"
-        left, typical = float(np.average(losses, weights=self._weights)), float(np.median(losses))
+        left = float(np.average(losses, weights=self._weights))
+        apart = losses[losses > 1e-10 * self._spread]  # a row that is a centroid says nothing
+        typical = float(np.median(apart)) if len(apart) else 0.0
         if typical < max(DELICATE * self._spread, NARROW * spherical):
             self.forget()
             return self._plain(centroids)
