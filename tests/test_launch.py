@@ -127,14 +127,14 @@ def test_a_slurm_job_stops_requeues_and_resumes(slurm, folder, tmp_path):
     ).strip()
     wait_for((out / "metrics.jsonl").exists)
     finish(start("scancel", "--batch", "--signal=USR1", job))  # what the time limit sends
-    wait_for(
-        lambda: (
-            "Restarts=1" in (state := subprocess.getoutput(f"scontrol show job {job}"))
-            and "PENDING" in state
-        )
-    )
-    finish(start("scontrol", "update", f"JobId={job}", "StartTime=now"))
-    wait_for(lambda: "COMPLETED" in subprocess.getoutput(f"scontrol show job {job}"))
+
+    def completed():
+        state = subprocess.getoutput(f"scontrol show job {job}")
+        if "Restarts=1" in state and "PENDING" in state:  # skip the pause after a requeue
+            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+        return "Restarts=1" in state and "COMPLETED" in state
+
+    wait_for(completed)
     assert "stopped at a checkpoint" in log.read_text()
     assert "resuming" in log.read_text()
     assert len(support.objectives(out)) == 63
