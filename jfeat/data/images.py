@@ -159,8 +159,9 @@ def _decode(raw: Any, channels: int, geometry: Geometry | None) -> tuple[np.ndar
             drafted = opened.draft(mode, (round(size[0]), round(size[1])))
         opened.load()  # which also turns a TIFF upright
         turn = None
-        with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
-            turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        if not opened.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")):
+            with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
+                turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
         image = _as_shown(opened, mode)
         if geometry and drafted:
             image = _fitted(image, drafted[1][2:], size, geometry.long)

@@ -47,7 +47,7 @@ def in_jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
             case Image.Image() as raw:
                 held += 3 * raw.width * raw.height
             case str():  # a path; photographs are slow enough that small jobs balance better
-                held += 2**17
+                held += 2**16
         if len(job) == 256 or held >= 2**23:
             yield job
             job, held = [], 0
