@@ -28,7 +28,7 @@ def _blobs(shape: Shape) -> Iterator[np.ndarray]:
     import jax
 
     centres = jax.random.normal(jax.random.key(0), (min(2 * shape.k, 4096), shape.d))
-    scale = (1 + np.arange(shape.d, dtype=np.float32)) ** -0.25
+    scale = (1 + np.arange(shape.d, dtype=np.float32)[None]) ** -0.25
 
     @jax.jit
     def batch(key: jax.Array, centres: jax.Array) -> Any:
