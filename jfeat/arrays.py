@@ -62,6 +62,35 @@ def pmax(tree: T, axis: str | None) -> T:
     return tree if axis is None else lax.pmax(tree, axis)
 
 
+def axis_size(axis: str | None) -> int:
+    return 1 if axis is None else lax.axis_size(axis)
+
+
+def shard_start(share: int, axis: str | None) -> Array | int:
+    """The number of this shard's first row, if each shard has `share` rows."""
+    return 0 if axis is None else lax.axis_index(axis) * share
+
+
+def own_rows(shard: Array, at: Array, axis: str | None) -> tuple[Array, Array]:
+    """Row numbers as indices into this shard, and whether they fall in it."""
+    at = at - shard_start(len(shard), axis)
+    return jnp.clip(at, 0, len(shard) - 1), (at >= 0) & (at < len(shard))
+
+
+def take_rows(shard: Array, at: Array, axis: str | None) -> Array:
+    """The float32 rows `at` [n] of a sharded matrix, on every shard."""
+    at, mine = own_rows(shard, at, axis)
+    return psum(jnp.where(mine[:, None], shard[at].astype(jnp.float32), 0), axis)
+
+
+def best_over(labels: Array, scores: Array, share: int, axis: str | None) -> tuple[Array, Array]:
+    """The best of each shard's best, labelled across shards. Ties go to the lowest label."""
+    if axis is None:
+        return labels, scores
+    best, labels = lax.pmax(scores, axis), labels + shard_start(share, axis)
+    return lax.pmin(jnp.where(scores < best, 2**31 - 1, labels), axis), best
+
+
 def gather(tree: T, axis: str) -> T:
     """Every shard's rows, in order, on every shard."""
 

@@ -9,7 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jfeat.arrays import even_tile, map_tiles, matmul, pad_rows, unit, varying_like
+from jfeat.arrays import (
+    axis_size,
+    best_over,
+    even_tile,
+    map_tiles,
+    matmul,
+    own_rows,
+    pad_rows,
+    pmax,
+    shard_start,
+    take_rows,
+    unit,
+    varying_like,
+)
 from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.kernels import portable
@@ -57,10 +70,10 @@ class _Growth(NamedTuple):
     group: Array  # [slots]; at or past the number of seeds once a slot is idle
     size: Array  # [slots]
     candidate: Array  # [slots]: the filter to add next
-    link: Array  # [slots, filters]: the best cosine with a member, or -inf for members
+    link: Array  # [filters, slots]: the best cosine with a member, or -inf for members
 
 
-@functools.partial(jax.jit, static_argnames=("signed", "width"))
+@functools.partial(jax.jit, static_argnames=("signed", "width", "model_axis", "cells"))
 def grow(
     filters: Array,
     seeds: Array,
@@ -69,6 +82,8 @@ def grow(
     delta: Array | float,
     signed: bool,
     width: int | None = None,
+    model_axis: str | None = None,
+    cells: int | None = None,
 ) -> Groups:
     """Grow a group of `filters` [k, d] from each of the indices `seeds`.
 
@@ -78,7 +93,8 @@ def grow(
     it links to, and the diameter is measured with those signs.
 
     Shapes are static, so the result has room for `width` members: all k, if that takes under
-    256 MB. A group that needs more is marked `truncated`.
+    256 MB. A group that needs more is marked `truncated`. Filters may be sharded over
+    `model_axis`; if they were padded to divide, `cells` says how many are real.
 
     >>> angles = jnp.radians(jnp.array([0.0, 20.0, 40.0, 90.0]))
     >>> filters = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
@@ -86,36 +102,36 @@ def grow(
     [[0, 1, 2, -1], [3, -1, -1, -1]]
     """
     seeds, filters = jnp.asarray(seeds, jnp.int32), unit(jnp.asarray(filters, jnp.float32))
-    count, k = len(seeds), len(filters)
+    count, share = len(seeds), len(filters)
+    k = cells or share * axis_size(model_axis)
     require(count and seeds.ndim == 1, f"seeds has shape {seeds.shape}; give a vector of indices")
     width = min(k, width or max(2**26 // count, 1))
     slots = min(count, 128 if on_cpu() else 1024)
-    padded = portable.padded_width(k)
-    columns = portable.seat(pad_rows(filters, padded)).T
-    cell_at = portable.seat(jnp.arange(padded, dtype=jnp.int32))
-    column_of = jnp.zeros(padded, jnp.int32).at[cell_at].set(jnp.arange(padded, dtype=jnp.int32))
+    padded = portable.padded_width(share)
+    seated = portable.seat(pad_rows(filters, padded))
+    own = portable.seat(jnp.arange(padded, dtype=jnp.int32))
+    seat_of = jnp.zeros(padded, jnp.int32).at[own].set(jnp.arange(padded, dtype=jnp.int32))
+    cell_at = jnp.where(own < share, own + shard_start(share, model_axis), k)[:, None]
     block = min(width, 32)
 
     def extremes(s: _Growth, cosines: Array) -> tuple[Array, Array]:
         """The lowest and highest cosine of each candidate with its group's signed members."""
 
-        def widen(i: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        def widen(i: Array, bounds: Array) -> Array:
             at = jnp.minimum(i * block + jnp.arange(block), width - 1)
-            held = s.members[jnp.minimum(s.group, count - 1)[:, None], at[None]]
-            values = jnp.take_along_axis(
-                cosines, column_of[jnp.maximum(jnp.abs(held) - 1, 0)], axis=1
-            )
+            held = s.members[jnp.minimum(s.group, count - 1)[None], at[:, None]]
+            cell, mine = own_rows(filters, jnp.abs(held) - 1, model_axis)
+            values = jnp.take_along_axis(cosines, seat_of[cell], axis=0)
             values = jnp.where(held < 0, -values, values)
-            return (
-                jnp.minimum(bounds[0], jnp.where(held == 0, 1, values).min(axis=1)),
-                jnp.maximum(bounds[1], jnp.where(held == 0, -1, values).max(axis=1)),
-            )
+            both = jnp.where(mine[None], jnp.stack([-values, values]), -1)
+            return jnp.maximum(bounds, both.max(axis=1))
 
-        ones = jnp.ones_like(cosines[:, 0])
-        return lax.fori_loop(0, -(-s.size.max() // block), widen, (ones, -ones))
+        start = jnp.full_like(cosines, -1, shape=(2, slots))
+        bounds = pmax(lax.fori_loop(0, -(-s.size.max() // block), widen, start), model_axis)
+        return -bounds[0], bounds[1]
 
     def add_one(s: _Growth) -> _Growth:
-        cosines = matmul(filters[s.candidate], columns)
+        cosines = portable.product(seated, take_rows(filters, s.candidate, model_axis))
         low, high = extremes(s, cosines)
         flip = (not signed) & (-low > high) & (s.size > 0)
         fits = (s.size == 0) | (2 - 2 * jnp.maximum(jnp.where(flip, -high, low), -1) <= delta**2)
@@ -124,14 +140,14 @@ def grow(
         full = fits & (s.size == width)
         truncated = s.truncated.at[s.group].set(full, mode="drop")
 
-        link = jnp.where(
-            (s.size == 0)[:, None], jnp.where(cell_at < k, -1.0, -jnp.inf)[None], s.link
-        )
-        taken = (link == -jnp.inf) | (cell_at[None] == s.candidate[:, None])
+        link = jnp.where((s.size == 0)[None], jnp.where(cell_at < k, -1.0, -jnp.inf), s.link)
+        taken = (link == -jnp.inf) | (cell_at == s.candidate[None])
         link = jnp.where(
             taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines))
         )
-        nearest, cosine = (a[:, 0] for a in portable.tournament(link))
+        nearest, cosine = (
+            a[:, 0] for a in best_over(*portable.tournament(link), share, model_axis)
+        )
         goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
 
         group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on) - 1)
@@ -148,9 +164,10 @@ def grow(
         jnp.arange(slots, dtype=jnp.int32),
         jnp.zeros(slots, jnp.int32),
         seeds[:slots],
-        jnp.zeros((slots, padded), jnp.float32),
+        jnp.zeros((padded, slots), jnp.float32),
     )
-    start = varying_like(start, filters, seeds, tau, delta)
+    start = varying_like(start, pmax(filters[0, 0], model_axis), seeds, tau, delta)
+    start = start._replace(link=varying_like(start.link, filters))
     end = lax.while_loop(lambda s: (s.group < count).any(), add_one, start)
     return Groups(jnp.abs(end.members) - 1, end.truncated, k)
 

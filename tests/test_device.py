@@ -40,6 +40,9 @@ def test_the_fused_kernel_agrees_with_the_portable_one(n, d, k, metric, precisio
         )(centroids, x)
 
     fused, portable = search(FUSED), search("portable")
+    scores = np.abs(x @ centroids.T) if metric == "absolute" else x @ centroids.T
+    scores -= (metric == "distance") * np.square(centroids).sum(1) / 2
+    assert np.mean(scores[np.arange(n), fused.labels[:, 0]] >= scores.max(1) - 1e-2) > 0.85
     assert np.mean(fused.labels == portable.labels) >= (
         1 if precision == "int8" and metric != "distance" else 0.995
     )

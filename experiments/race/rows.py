@@ -121,14 +121,15 @@ def matrix_rates() -> dict[str, float]:
 
     rates = {}
     cpu = jax.default_backend() == "cpu"
+    shapes = [(4096, 2048, 256), (4096, 2048, 1024), (2048, 4096, 2048)] if cpu else [(8192,) * 3]
     for dtype in ("float32", "bfloat16", "int8"):
         found = []
-        for m, d, k in ((1024, 2048, 4096), (2048, 4096, 2048)) if cpu else ((8192, 8192, 8192),):
+        for m, d, k in shapes:
             a, b = (
                 (30 * jax.random.normal(jax.random.key(0), s)).astype(dtype)
-                for s in ((m, d), (d, k) if cpu else (k, d))
+                for s in ((m, d), (k, d))
             )
-            run = jax.jit(product if cpu else lambda a, b: product(a, b.T))
+            run = jax.jit(product)
             seconds = timeit.repeat(lambda: run(a, b).block_until_ready(), number=1, repeat=10)  # noqa: B023
             found.append(2 * m * d * k / min(seconds))
         rates[dtype] = max(found)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import pmax
+from jfeat.arrays import best_over, pmax
 from jfeat.kernels.types import Codebook, Kernel, Match, Metric, Precision
 
 __all__ = [
@@ -78,14 +78,10 @@ def search(book: Codebook, x: Array, *, count: int = 1, model_axis: str | None =
     """The best centroid of each float32 row [n, d]; ties go to the lowest index.
 
     Scores only order the centroids of one row. Over `model_axis`, labels count across shards.
-    The portable kernel, on a whole codebook, can add `count - 1` likely runners-up.
+    The portable kernel, on a whole codebook, can add `count - 1` runners-up.
     """
     rows, row_scale = _round(x, book.codes.dtype, jnp.max(jnp.abs(x), axis=1))
     more = {"count": count} if count > 1 else {}
     labels, scores = _module(book.kernel).search(book, rows, row_scale * book.scale, **more)
     labels = jnp.where(labels < book.k, labels, 0)  # padding copies centroid 0
-    if model_axis is None:
-        return Match(labels, scores)
-    best = lax.pmax(scores, model_axis)
-    labels += lax.axis_index(model_axis) * book.k
-    return Match(lax.pmin(jnp.where(scores < best, 2**31 - 1, labels), model_axis), best)
+    return Match(*best_over(labels, scores, book.k, model_axis))

@@ -2,7 +2,8 @@
 
 `argmax` over a tile of scores is ten times slower than the product that made them on a CPU.
 Instead the scores play a tournament: each round takes the elementwise maximum of up to `FOLD`
-slices, which vectorises, and the winner is then traced back through as many entries a round.
+slices, and the winners are then traced back through as many entries a round. Scores are laid out
+[centroids, rows], so that every step vectorises over rows and no product repacks the centroids.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from jfeat.devices import on_cpu, tile_values
 from jfeat.kernels.types import Codebook, Match
 
 FOLD = 8
-FINALISTS = 32  # at most; a power of two
+FINALISTS = 32  # at most
 BLOCK = 8192  # centroids scored at once
 
 
@@ -44,58 +45,46 @@ def seat(entries: Array) -> Array:
     return digits.transpose(order).reshape(entries.shape)
 
 
-def _first_best(entries: list[Array]) -> tuple[Array, Array]:
-    """The elementwise maximum of some arrays, and the first that has it, without a branch."""
-    best, at = entries[0], jnp.zeros_like(entries[0], jnp.int32)
-    for index, entry in enumerate(entries[1:], 1):
-        best, at = jnp.maximum(entry, best), jnp.where(entry > best, index, at)
-    return best, at
+def leaders(scores: Array, count: int) -> tuple[Array, Array]:
+    """The `count` best [count, n] of each column of `scores`, and their places, lowest first."""
+    places, scores = lax.broadcasted_iota(jnp.int32, scores.shape, 0), scores.astype(jnp.float32)
+
+    def remove_best(scores: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        best = scores.max(axis=0)
+        at = jnp.where(scores == best[None], places, len(scores) - 1).min(axis=0)
+        return jnp.where(places == at[None], -jnp.inf, scores), (best, at)
+
+    return lax.scan(remove_best, scores, length=count)[1]
 
 
-def _leaders(scores: Array, count: int) -> tuple[Array, Array]:
-    """The `count` best of each row, and where they are. Several are ranked only to 18 bits."""
-    width = scores.shape[1]
-    if width > FINALISTS and count > 1:
-        best, at = lax.top_k(scores.astype(jnp.float32), count)
-    elif width > FINALISTS:
-        best, at = scores.max(axis=1, keepdims=True), scores.argmax(axis=1, keepdims=True)
-    elif count == 1:
-        best, at = _first_best([scores[:, j : j + 1] for j in range(width)])
-    else:  # a score's low bits carry its place, so that each leader costs one plain maximum
-        low, places = FINALISTS - 1, lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        bits = lax.bitcast_convert_type(scores.astype(jnp.float32) + 1e-30, jnp.int32)
-        packed = lax.bitcast_convert_type((bits | low) - places, jnp.float32)
-        leaders = [packed.max(axis=1, keepdims=True)]
-        for _ in range(count - 1):
-            leaders.append(jnp.where(packed < leaders[-1], packed, -jnp.inf).max(1, keepdims=True))
-        best = jnp.concatenate(leaders, axis=1)
-        at = jnp.minimum(low - (lax.bitcast_convert_type(best, jnp.int32) & low), width - 1)
-    return best.astype(jnp.float32), at.astype(jnp.int32)
+def _pick(entries: Array, at: Array) -> Array:
+    return jnp.take_along_axis(entries, at, axis=0, mode="promise_in_bounds")
 
 
 def tournament(
     raw: Array, score: Callable[[Array, slice | Array], Array] = lambda raw, _: raw, count: int = 1
 ) -> Match:
-    """The `count` best finalists [n, count] of `score(raw[:, columns], columns)`.
+    """The `count` best [n, count] in each column of `score(raw[seats], seats)`, for raw [k, n].
 
-    The columns are seated, and labels count in the order before that.
+    The first axis is seated, and labels count in the order before that.
     """
     values, read, rounds = raw, score, []
-    for fold in _folds(raw.shape[1]):
-        width = values.shape[1] // fold
+    for fold in _folds(len(raw)):
+        width = len(values) // fold
         rounds.append((values, read, fold, width))
         cuts = [slice(j * width, (j + 1) * width) for j in range(fold)]
-        values = functools.reduce(jnp.maximum, [read(values[:, cut], cut) for cut in cuts])
+        values = functools.reduce(jnp.maximum, [read(values[cut], cut) for cut in cuts])
         read = lambda values, _: values  # noqa: E731
-    scores, labels = _leaders(read(values, slice(None)), count)
-    column = labels
+    scores, labels = leaders(read(values, slice(None)), count)
+    seats = labels
     for values, read, fold, width in reversed(rounds):
-        columns = column[..., None] + width * jnp.arange(fold, dtype=jnp.int32)[None, None]
-        columns = columns.reshape(len(raw), -1)
-        entries = jnp.take_along_axis(values, columns, axis=1, mode="promise_in_bounds")
-        digit = read(entries, columns).reshape(-1, count, fold).argmax(axis=2).astype(jnp.int32)
-        labels, column = labels * fold + digit, column + width * digit
-    return Match(labels, scores)
+        digits = jnp.arange(fold, dtype=jnp.int32)[None, :, None]
+        met = (seats[:, None] + width * digits).reshape(count * fold, -1)
+        scores, at = leaders(read(_pick(values, met), met), count)
+        if count > 1:
+            labels, seats = _pick(labels, at // fold), _pick(seats, at // fold)
+        labels, seats = labels * fold + at % fold, seats + width * (at % fold)
+    return Match(labels.T, scores.T)
 
 
 def best_of_blocks(matches: Match, width: int) -> Match:
@@ -104,13 +93,13 @@ def best_of_blocks(matches: Match, width: int) -> Match:
     if blocks == 1:
         return Match(matches.labels[0], matches.scores[0])
     labels = matches.labels + width * jnp.arange(blocks, dtype=jnp.int32)[:, None, None]
-    labels, scores = (a.swapaxes(0, 1).reshape(n, -1) for a in (labels, matches.scores))
-    scores, at = _leaders(scores, count)
-    return Match(jnp.take_along_axis(labels, at, axis=1), scores)
+    labels, scores = (a.swapaxes(1, 2).reshape(-1, n) for a in (labels, matches.scores))
+    scores, at = leaders(scores, count)
+    return Match(_pick(labels, at).T, scores.T)
 
 
 def arrange(book: Codebook) -> Codebook:
-    """Lay codes out as [blocks, d, width] and the bias as [blocks, width]."""
+    """Lay codes out as [blocks, width, d] and the bias as [blocks, width]."""
     width = padded_width(even_tile(book.k, BLOCK))
 
     def blocks(a: Array) -> Array:
@@ -118,30 +107,30 @@ def arrange(book: Codebook) -> Codebook:
         return jax.vmap(seat)(a.reshape(-1, width, *a.shape[1:]))
 
     bias = None if book.bias is None else blocks(book.bias)
-    return dataclasses.replace(book, codes=blocks(book.codes).swapaxes(1, 2), bias=bias)
+    return dataclasses.replace(book, codes=blocks(book.codes), bias=bias)
 
 
-def product(rows: Array, columns: Array) -> Array:
-    """`rows @ columns`, summed in int32 or float32."""
-    return jnp.matmul(
-        rows,
-        columns,
-        precision=lax.Precision.HIGHEST if rows.dtype == jnp.float32 else lax.Precision.DEFAULT,
-        preferred_element_type=jnp.int32 if rows.dtype == jnp.int8 else jnp.float32,
+def product(a: Array, b: Array) -> Array:
+    """`a @ b.T`, summed in int32 or float32."""
+    return lax.dot_general(
+        a,
+        b,
+        (((1,), (1,)), ((), ())),
+        precision=lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT,
+        preferred_element_type=jnp.int32 if a.dtype == jnp.int8 else jnp.float32,
     )
 
 
 def _tile_rows(d: int, width: int) -> int:
     if not on_cpu():
         return max(tile_values() // 4 // width, 16)
-    # Scores should stay in cache, but every product repacks the centroids, which costs
-    # more than a cache miss once rows are wide.
-    return 1 << (max(1_700_000 // width, min(d, 512)).bit_length() - 1)
+    # Scores should stay in cache, but every product reads all the centroids.
+    return 1 << (max(2**17 // width, min(4 * d, 256), 128).bit_length() - 1)
 
 
 def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Match:
-    """Matches [n, count]: the best centroid, then the winners of other parts of the codebook."""
-    blocks, d, width = book.codes.shape
+    """Each row's `count` best centroids. Padding may put centroid 0 among them more than once."""
+    blocks, width, d = book.codes.shape
 
     def in_block(block: tuple[Array, Array | None]) -> Match:
         codes, bias = block
@@ -149,13 +138,13 @@ def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Mat
         def in_tile(tile: tuple[Array, Array]) -> Match:
             rows, row_scale = tile
 
-            def score(dots: Array, columns: slice | Array) -> Array:
+            def score(dots: Array, seats: slice | Array) -> Array:
                 if bias is None:
-                    return jnp.abs(dots) if book.absolute else dots
-                shift = bias[None, columns] if isinstance(columns, slice) else bias[columns]
-                return dots.astype(jnp.float32) * row_scale[:, None] + shift
+                    return jnp.abs(dots.astype(jnp.float32)) if book.absolute else dots
+                dots = dots.astype(jnp.float32) * row_scale[None]
+                return dots + (bias[seats, None] if isinstance(seats, slice) else bias[seats])
 
-            return tournament(product(rows, codes), score, count)
+            return tournament(product(codes, rows), score, count)
 
         return map_tiles(in_tile, (rows, row_scale), _tile_rows(d, width))
 

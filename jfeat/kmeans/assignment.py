@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jfeat.arrays import even_tile, map_tiles, matmul, outgrows_float32, psum
+from jfeat.arrays import axis_size, even_tile, map_tiles, outgrows_float32, psum
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
+from jfeat.kernels.portable import leaders, product
 from jfeat.kmeans import matching
 from jfeat.kmeans.matching import Dictionary, Explained, Objective
 
@@ -44,24 +45,34 @@ def scored(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Ar
     return labels, fit.score
 
 
-@functools.partial(jax.jit, static_argnames=("m", "objective"))
-def ranked(centroids: Array, x: Array, m: int, objective: Objective) -> tuple[Array, Explained]:
-    """The `m` best centroids [n, m] by a plain float32 sort, and how well each fits."""
-    centroids = matching.canonical(centroids, objective)
-    points, origin, handicap = matching.frame(centroids, objective)
+@functools.partial(jax.jit, static_argnames=("m", "objective", "centre"))
+def ranked(centroids: Array, x: Array, m: int, objective: Objective, centre: bool = True) -> Array:
+    """The `m` best of canonical centroids [n, m], by a plain float32 sort."""
+    points, origin, handicap = matching.frame(centroids, objective, centre)
     lengths = jnp.sum(jnp.square(points), axis=1) + handicap
 
-    def in_tile(x: Array) -> tuple[Array, Explained]:
+    def in_tile(x: Array) -> Array:
         if origin is None:
-            ranks = jnp.abs(matmul(x.astype(jnp.float32), points.T))
+            ranks = product(points, x.astype(jnp.float32))
+            ranks = jnp.abs(ranks) if objective == "gain-shape" else ranks
         else:
-            ranks = matmul(matching.canonical(x, objective) - origin[None], points.T)
-            ranks -= 0.5 * lengths[None]
-        labels = lax.top_k(ranks, m)[1] if m > 1 or on_cpu() else ranks.argmax(1, keepdims=True)
-        return labels, matching.explain(x[:, None], centroids[labels], objective)
+            ranks = product(points, matching.canonical(x, objective) - origin[None])
+            ranks -= 0.5 * lengths[:, None]
+        return lax.top_k(ranks.T, m)[1] if m > 2 else leaders(ranks, m)[1].T
 
-    values = 2**23 if on_cpu() else tile_values() // 4
-    return map_tiles(in_tile, x, max(values // max(len(centroids), m * x.shape[1]), 16))
+    values = 2**20 if on_cpu() else tile_values() // 4
+    return map_tiles(in_tile, x, max(values // len(centroids), 128))
+
+
+@functools.partial(jax.jit, static_argnames="m")
+def _top(dictionary: Dictionary, x: Array, m: int) -> tuple[Array, Array]:
+    centroids, objective = dictionary.centroids, dictionary.objective
+
+    def scores(tile: tuple[Array, Array]) -> Array:
+        return matching.explain(tile[0][:, None], centroids[tile[1]], objective).score
+
+    labels = ranked(centroids, x, m, objective)
+    return labels, map_tiles(scores, (x, labels), max(matching.batch_rows(x.shape[1]) // m, 1))
 
 
 def _run(
@@ -75,7 +86,7 @@ def _run(
     centroids, x = (a if isinstance(a, Array) else np.asarray(a) for a in (centroids, x))
     matching.check_shapes(centroids, x)
     require(len(x), f"there are no rows to assign: the array is {x.shape}")
-    k = len(centroids) * (1 if model_axis is None else lax.axis_size(model_axis))
+    k = len(centroids) * axis_size(model_axis)
     if any(isinstance(a, jax.core.Tracer) for a in (centroids, x)):
         labels, scores = find(_prepare(centroids, objective=objective, model_axis=model_axis), x)
         return Assignment(labels, scores, jnp.bincount(labels.reshape(len(x), -1)[:, 0], length=k))
@@ -127,9 +138,4 @@ def assign(
 def top(centroids: Any, x: Any, m: int, *, objective: Objective) -> Assignment:
     """Like `assign`, with each row's `m` best centroids, best first."""
     require(1 <= m <= len(centroids), f"m is {m}; choose 1 to {len(centroids)}, the centroid count")
-
-    def find(dictionary: Dictionary, x: Array) -> tuple[Array, Array]:
-        labels, fit = ranked(dictionary.centroids, x, m, objective)
-        return labels, fit.score
-
-    return _run(find, centroids, x, objective)
+    return _run(functools.partial(_top, m=m), centroids, x, objective)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat import kernels
-from jfeat.arrays import fold_tiles, gather, inverse_norm, psum, unit, varying_like
+from jfeat.arrays import fold_tiles, gather, inverse_norm, own_rows, psum, unit, varying_like
 from jfeat.errors import require
 from jfeat.kernels import segments
 from jfeat.kmeans import matching
@@ -61,22 +61,23 @@ def accumulate(
 ) -> Statistics:
     """Add rows to the statistics of the canonical centroids that `labels` [n] name.
 
-    Where cosines are far from 1, the spherical loss follows from the sums, which saves reading
-    the centroids: pass `defer_loss`, and call `with_loss` after the last batch.
+    A negative weight takes a row out again. Where cosines are far from 1, the spherical loss
+    follows from the sums, which saves reading the centroids: pass `defer_loss`, and call
+    `with_loss` after the last batch.
     """
     k, d = centroids.shape
 
     def add_tile(total: Statistics, rows: tuple[Array, Array], weights: Array) -> Statistics:
         x, labels = rows
         fit = matching.explain_own(centroids, x, labels, objective, model_axis)
-        labels, _ = matching.own_rows(centroids, labels, model_axis)
-        live = (weights > 0) & (fit.gain != 0)
+        labels, _ = own_rows(centroids, labels, model_axis)
+        live = (weights != 0) & (fit.gain != 0)
         if objective == "gain-shape":  # a row at right angles to every filter still counts
-            live |= (weights > 0) & (fit.loss != 0)
+            live |= (weights != 0) & (fit.loss != 0)
         weights = jnp.where(live, weights, 0)
         pull = weights * fit.gain
         loss = jnp.zeros_like(pull) if defer_loss else weights * fit.loss
-        tallies = jnp.stack([live.astype(jnp.float32), weights, loss, pull], axis=1)
+        tallies = jnp.stack([jnp.sign(weights), weights, loss, pull], axis=1)
 
         def terms(at: Any) -> tuple[Array, Array]:
             rows = x[at].astype(jnp.float32)
@@ -104,6 +105,13 @@ def with_loss(total: Statistics, centroids: Array) -> Statistics:
     return total._replace(loss=jnp.where(loss < 1e-5 * total.mass, 0, loss))
 
 
+def rebase(total: Statistics, step: Array) -> Statistics:
+    """Euclidean statistics of the same rows, once their centroids have moved by `step` [k, d]."""
+    sums = total.sums - total.mass[:, None] * step
+    loss = total.loss - jnp.sum((total.sums + sums) * step, axis=1)
+    return total._replace(sums=sums, loss=loss)
+
+
 @functools.partial(
     jax.jit, static_argnames=("objective", "precision", "kernel", "data_axis", "model_axis")
 )
@@ -124,7 +132,8 @@ def statistics(
     be sharded over `data_axis`, and centroids, with the result, over `model_axis`.
     """
     matching.check_shapes(centroids, x)
-    weights = jnp.ones(len(x), jnp.float32) if weights is None else weights.astype(jnp.float32)
+    weights = jnp.ones(len(x)) if weights is None else weights
+    weights = jnp.maximum(weights.astype(jnp.float32), 0)
     require(weights.shape == (len(x),), f"weights are {weights.shape}; give one for each row")
     total = empty(*centroids.shape)
     if len(x):

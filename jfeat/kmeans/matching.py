@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jfeat import kernels
-from jfeat.arrays import inverse_norm, map_tiles, psum, round_up, unit
+from jfeat.arrays import axis_size, inverse_norm, map_tiles, own_rows, round_up, take_rows, unit
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
 from jfeat.kernels.portable import product
@@ -28,6 +28,7 @@ class Dictionary:
     basis: Array | None  # [d, m], on which they are then projected
     book: kernels.Codebook
     objective: Objective = dataclasses.field(metadata={"static": True})
+    columns: int | None = dataclasses.field(metadata={"static": True})  # all but these are ignored
 
 
 class Explained(NamedTuple):
@@ -56,18 +57,10 @@ def canonical(x: Array, objective: Objective) -> Array:
     return x if objective == "euclidean" else unit(x)
 
 
-def own_rows(centroids: Array, labels: Array, model_axis: str | None) -> tuple[Array, Array]:
-    """Labels as indices into this shard's centroids, and whether they fall in it."""
-    if model_axis is not None:
-        labels = labels - lax.axis_index(model_axis) * len(centroids)
-    return jnp.clip(labels, 0, len(centroids) - 1), (labels >= 0) & (labels < len(centroids))
-
-
 def _origin(centroids: Array, model_axis: str | None) -> Array:
     """A point amid the data. A median ignores outliers, and keeps whole numbers whole."""
-    k = len(centroids) * (1 if model_axis is None else lax.axis_size(model_axis))
-    at, mine = own_rows(centroids, jnp.arange(min(k, ORIGIN_SAMPLE)), model_axis)
-    sample = psum(jnp.where(mine[:, None], centroids[at], 0), model_axis)
+    k = len(centroids) * axis_size(model_axis)
+    sample = take_rows(centroids, jnp.arange(min(k, ORIGIN_SAMPLE)), model_axis)
     below = jnp.sum(sample[None] <= sample[:, None], axis=1)
     return jnp.where(2 * below >= len(sample), sample, jnp.inf).min(axis=0)
 
@@ -103,76 +96,51 @@ def prepare(
     kernel: kernels.Kernel | None = None,
     centre: bool = True,
     basis: Array | None = None,
+    columns: int | None = None,
     model_axis: str | None = None,
 ) -> Dictionary:
     """Get centroids [k, d] ready for `candidates`.
 
     `centre=False` gives a cheaper spherical search, for rows that surround the origin. With an
-    orthonormal `basis` [d, m], the search looks only along those directions.
+    orthonormal `basis` [d, m], or a number of first `columns`, it looks only along those.
     """
     check_objective(objective)
     centroids = canonical(centroids, objective)
     points, origin, handicap = frame(centroids, objective, centre, model_axis)
     metric: kernels.Metric = "absolute" if objective == "gain-shape" else "dot"
     book = kernels.prepare(
-        _along(basis, points),
+        _along(basis, points[:, :columns]),
         metric=metric if origin is None else "distance",
         precision=precision,
         kernel=kernel,
         handicap=handicap,
         model_axis=model_axis,
     )
-    return Dictionary(centroids, origin, basis, book, objective)
+    return Dictionary(centroids, origin, basis, book, objective, columns)
 
 
 def _along(basis: Array | None, x: Array) -> Array:
-    return x if basis is None else product(x.astype(jnp.bfloat16), basis.astype(jnp.bfloat16))
+    if basis is None:
+        return x
+    return product(x.astype(jnp.bfloat16), basis.T.astype(jnp.bfloat16))
 
 
 def candidates(
     dictionary: Dictionary, x: Array, count: int = 1, model_axis: str | None = None
 ) -> Array:
-    """Labels [n, count]: each row's best centroid at the dictionary's precision, and runners-up."""
+    """Labels [n, count]: each row's best centroids, at the dictionary's precision."""
     objective, origin = dictionary.objective, dictionary.origin
 
     def in_tile(x: Array) -> Array:
         x = x.astype(jnp.float32)
         points = x if origin is None else canonical(x, objective) - origin[None]
-        points = _along(dictionary.basis, points)
+        points = _along(dictionary.basis, points[:, : dictionary.columns])
         labels = kernels.search(dictionary.book, points, count=count, model_axis=model_axis).labels
         if origin is None or objective == "euclidean":
             return labels
         return jnp.where(inverse_norm(x)[:, None] == 0, 0, labels)  # a zero row ties everywhere
 
     return map_tiles(in_tile, x, tile_rows(*dictionary.centroids.shape))
-
-
-def ranking(centroids: Array, objective: Objective) -> tuple[Array, Array]:
-    """Points [k, d] and a bias [k] whose `x . point + bias` orders canonical centroids."""
-    points, origin, _ = frame(centroids, objective, centre=False)
-    if origin is None:
-        return points, jnp.zeros(len(points), jnp.float32)
-    return points, -jnp.sum(points * (origin[None] + 0.5 * points), axis=1)
-
-
-def settle(
-    ranking: tuple[Array, Array], x: Array, candidates: Array, objective: Objective
-) -> Array:
-    """The best [n, 1] of each row's `candidates` [n, count], in float32."""
-    points, bias = ranking
-
-    def in_tile(tile: tuple[Array, Array]) -> Array:
-        x, labels = tile
-        chosen = points.at[labels].get(mode="promise_in_bounds")
-        return jnp.einsum(
-            "nd,nmd->nm", x.astype(jnp.float32), chosen, precision=lax.Precision.DEFAULT
-        )
-
-    dots = map_tiles(
-        in_tile, (x, candidates), round_up(2**12 // x.shape[1] + 1, 16)
-    )  # a core's cache
-    scores = jnp.abs(dots) if objective == "gain-shape" else dots + bias[candidates]
-    return jnp.take_along_axis(candidates, scores.argmax(axis=1, keepdims=True), axis=1)
 
 
 def explain_own(
@@ -203,11 +171,11 @@ def explain(x: Array, chosen: Array, objective: Objective) -> Explained:
 def batch_rows(d: int) -> int:
     """Rows that are worth a call of their own, and that an accelerator has room to work on."""
     if on_cpu():
-        return round_up(min(max(2**20 // d, 1024), 2**16), 16)
+        return round_up(min(max(2**20 // d, 1024), 2**18), 16)
     return round_up(min(tile_values() // d, 2**24), 16)
 
 
 def tile_rows(k: int, d: int) -> int:
     """Rows to take through all steps at once: with few centroids on a CPU, a cache's worth."""
-    fitting = round_up(max(min(2**16 // d, 4096), k // 2, 1), 16)
-    return fitting if on_cpu() and k < 1024 else batch_rows(d)
+    fitting = round_up(max(min(2**16 // d, 4096), 256), 16)
+    return fitting if on_cpu() and k < 256 else batch_rows(d)

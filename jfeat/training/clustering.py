@@ -16,12 +16,13 @@ from jfeat.arrays import ceil_div
 from jfeat.errors import require
 from jfeat.kmeans import Info, Objective, Statistics, learning, matching
 from jfeat.training import mesh as meshes
+from jfeat.training.adding import Adder
+from jfeat.training.ledger import Ledger
 from jfeat.training.mesh import DATA, MeshLike
 from jfeat.training.monitor import Monitor, Tick
 from jfeat.training.passes import Passes, Search, passes_for
 from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of
-from jfeat.training.screening import Choice, Screen
-from jfeat.training.sweeps import sweep
+from jfeat.training.screening import Screen
 
 Init = Literal["kmeans++", "rows", "gaussian"]
 
@@ -71,7 +72,7 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
         return kmeans.init(key, k, rows.d)
     rng = host_rng(key, 0)
     count = k + k // 8 + 1024 if init == "rows" else max(min(8 * k, 2**28 // rows.d), 2 * k, 2**14)
-    x, weights = rows.sample(rng, count)
+    x, weights = rows.sample(rng, count, seeds=True)
     if not np.isfinite(x).all():
         raise rows.complain()
     if objective != "euclidean":
@@ -87,18 +88,6 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
     # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
     rounds = int(np.clip(max(rows.n * k // (500 * len(x)), 2**27 // x.size), 8, k + 8))
     return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)
-
-
-def _full_pass(
-    passes: Passes, rows: Rows, centroids: Array, choice: Choice, tick: Tick
-) -> Statistics:
-    def add(total: Statistics, index: int, x: Array, weights: Array) -> Statistics:
-        return passes.add(total, centroids, x, weights, choice.find(index, x), choice.defer_loss)
-
-    span = learning.span_rows(*centroids.shape)
-    threads = centroids.size <= 2**26  # each thread has sums of its own
-    total = sweep(rows, passes.start, add, passes.merge, span, tick, threads=threads)
-    return passes.close(total, centroids, choice.defer_loss)
 
 
 _move = jax.jit(learning.move, static_argnames=("objective", "orient"))
@@ -147,8 +136,11 @@ def iterate(
     """
     k, objective = len(centroids), how.objective
     passes = passes_for(rows.mesh, objective, k, rows.d)
+    prune = how.batch_size is None
+    adder = Ledger(passes, rows) if prune and Ledger.suits(rows, objective) else Adder(passes, rows)
+    skip = isinstance(adder, Ledger)
     screen = Screen(
-        passes, rows, host_rng(key, 1), how.precision, how.kernel, prune=how.batch_size is None
+        passes, rows, host_rng(key, 1), how.precision, how.kernel, prune=prune, skip=skip
     )
     centroids = meshes.replicate(rows.mesh, centroids)
     stream = int(host_rng(key, 2).integers(2**63))
@@ -156,7 +148,7 @@ def iterate(
         rng = np.random.default_rng([stream, number])
         choice = screen.choose(centroids)
         if how.batch_size is None:
-            total = _full_pass(passes, rows, centroids, choice, tick)
+            total = adder.statistics(centroids, choice, tick)
             centroids, _ = _move(
                 centroids, total, objective=objective, damping=how.damping, orient=how.orient
             )

@@ -99,12 +99,16 @@ class Features(Rows):
             self._spill.put(index, batch)
         return batch
 
-    def sample(self, rng: np.random.Generator, count: int) -> Sample:
-        """One patch of each of the first crops, which are random already; more if crops are few."""
+    def sample(self, rng: np.random.Generator, count: int, *, seeds: bool = False) -> Sample:
+        """One patch of each of some crops, which are random already; more if crops are few.
+
+        Seeds come from the first crops and other samples from the last, since a row that began a
+        cell fits far better than most.
+        """
         each = min(ceil_div(2 * count, self.total), self.positions)
         start = rng.integers(self.positions)
         found: list[np.ndarray] = []
-        for index in range(self.batches):
+        for index in range(self.batches)[:: 1 if seeds else -1]:
             x, weights = meshes.to_host(self.mesh, self.batch(index))
             x, weights = x.reshape(-1, self.positions, self.d), weights.reshape(-1, self.positions)
             x, weights = self.crops.in_order(index * self._step, self._step, x, weights)

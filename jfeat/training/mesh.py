@@ -56,6 +56,8 @@ def local_shards(mesh: Mesh) -> list[int]:
 
 def shard_rows(mesh: Mesh, read: Callable[[int], Any]) -> Any:
     """Arrays whose rows on data shard s are the host arrays `read(s)`, asked for local s only."""
+    if mesh.size == 1:  # much quicker
+        return jax.device_put(read(0), NamedSharding(mesh, BY_DATA))
     pieces = {shard: read(shard) for shard in local_shards(mesh)}
 
     def join(*arrays: np.ndarray) -> Array:
@@ -69,12 +71,15 @@ def shard_rows(mesh: Mesh, read: Callable[[int], Any]) -> Any:
     return jax.tree.map(join, *pieces.values())
 
 
+def padded(a: np.ndarray, rows: int) -> np.ndarray:
+    return a if len(a) == rows else np.pad(a, [(0, rows - len(a))] + [(0, 0)] * (a.ndim - 1))
+
+
 def deal(mesh: Mesh, tree: Any, size: int) -> Any:
     """Rows that every process holds, padded with zeros to `size` on each data shard."""
 
     def piece(a: np.ndarray, shard: int) -> np.ndarray:
-        a = a[shard * size : (shard + 1) * size]
-        return np.pad(a, [(0, size - len(a))] + [(0, 0)] * (a.ndim - 1))
+        return padded(a[shard * size : (shard + 1) * size], size)
 
     return shard_rows(mesh, lambda shard: jax.tree.map(lambda a: piece(a, shard), tree))
 

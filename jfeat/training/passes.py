@@ -8,12 +8,13 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
 from jfeat import kernels
 from jfeat.arrays import ceil_div, pad_rows, psum
-from jfeat.kmeans import assignment, learning, matching
+from jfeat.kmeans import assignment, learning, matching, shortlists
 from jfeat.kmeans.learning import Statistics
 from jfeat.kmeans.matching import Dictionary, Objective
 from jfeat.training.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, spread, unwrap, wrap
@@ -25,7 +26,8 @@ class Search(NamedTuple):
     precision: kernels.Precision
     kernel: kernels.Kernel = "portable"
     centre: bool = True
-    candidates: int = 1  # kept for each row; float32 then settles among them
+    candidates: int = 1  # kept for each row, to settle among
+    columns: int | None = None
 
 
 EXACT = Search("float32")
@@ -45,16 +47,19 @@ class Passes:
         def start() -> Statistics:
             return wrap(learning.empty(share, d))
 
-        self.start = spread(mesh, start, (), BY_BOTH, out_shardings=NamedSharding(mesh, BY_BOTH))
+        by_both = NamedSharding(mesh, BY_BOTH)
+        self.start = spread(mesh, start, (), BY_BOTH, out_shardings=by_both)
         self.prepare = jax.jit(self._prepare, static_argnames="search")
         self.find = jax.jit(self._find, static_argnames="count")
         self.add = jax.jit(self._add, static_argnames="defer_loss", donate_argnames="total")
-        self.ranking = jax.jit(functools.partial(matching.ranking, objective=objective))
-        settle = functools.partial(matching.settle, objective=objective)
-        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
+        settle = functools.partial(shortlists.settle, objective=objective)
+        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA, BY_DATA), BY_DATA)
         self.merge = jax.jit(learning.merge, donate_argnums=0)
         self.close = jax.jit(
             self._close, static_argnames="defer_loss", donate_argnums=(0,) * (mesh.size == 1)
+        )
+        self.reopen = spread(
+            mesh, self._reopen, WHOLE, BY_BOTH, donate_argnums=0, out_shardings=by_both
         )
         self.best = spread(mesh, best, (BY_MODEL, BY_DATA), BY_DATA)
 
@@ -68,6 +73,7 @@ class Passes:
                 "precision": search.precision,
                 "kernel": search.kernel,
                 "centre": search.centre,
+                "columns": search.columns,
             }
             return wrap(
                 matching.prepare(
@@ -121,6 +127,12 @@ class Passes:
 
         total = spread(self.mesh, close, BY_BOTH, WHOLE)(total)
         return learning.with_loss(total, centroids) if defer_loss else total
+
+    def _reopen(self, total: Statistics, old: Array, new: Array, clear: Array) -> Statistics:
+        """On one device: closed statistics, ready for more rows at `new` centroids."""
+        total = learning.rebase(total, new - old) if self.objective == "euclidean" else total
+        cleared = [jnp.where(clear.reshape(-1, *[1] * (a.ndim - 1)), 0, a) for a in total]
+        return wrap(Statistics(*cleared))
 
 
 passes_for = functools.lru_cache(maxsize=64)(Passes)

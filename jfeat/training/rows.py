@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_up
+from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_up, take_rows
 from jfeat.data.npy import NpyFile
 from jfeat.errors import InputError, require
-from jfeat.kmeans.matching import batch_rows, own_rows
+from jfeat.kmeans.matching import batch_rows
 from jfeat.training import mesh as meshes
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
 
@@ -24,6 +24,7 @@ Batch = tuple[Array, Array]  # rows [size, d] and their weights [size]; padding 
 Sample = tuple[np.ndarray, np.ndarray]  # float32 rows and their positive weights, on the host
 
 LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
+ALIGNMENT = 64  # bytes; XLA copies a host array that starts anywhere else
 _SENT_AS_IS = {np.dtype(kind) for kind in (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)}
 
 
@@ -45,8 +46,8 @@ class Rows(abc.ABC):
     def _make(self, index: int) -> Batch: ...
 
     @abc.abstractmethod
-    def sample(self, rng: np.random.Generator, count: int) -> Sample:
-        """Up to `count` rows at random, the same on any mesh."""
+    def sample(self, rng: np.random.Generator, count: int, *, seeds: bool = False) -> Sample:
+        """Up to `count` rows at random. Those for `seeds` are the same on any mesh."""
 
     def batch(self, index: int) -> Batch:
         """The first batches stay on the devices, up to `cache_bytes` on each."""
@@ -76,7 +77,7 @@ class Indexed(Rows):
     def weigh(self, at: np.ndarray) -> np.ndarray:
         return np.ones(len(at), np.float32) if self.weights is None else self.weights[at]
 
-    def sample(self, rng: np.random.Generator, count: int) -> Sample:
+    def sample(self, rng: np.random.Generator, count: int, *, seeds: bool = False) -> Sample:
         live = None if self.weights is None else np.flatnonzero(self.weights)
         total = self.n if live is None else len(live)
         at = np.sort(rng.choice(total, min(count, total), replace=False))
@@ -122,6 +123,24 @@ def _check_matrix(x: Any, name: str) -> None:
     require(real, f"{name} holds {x.dtype}; convert it to floats or integers")
 
 
+def _aligned(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def _fits_device(x: np.ndarray, dtype: Any) -> bool:
+    return x.dtype == dtype and x.flags.c_contiguous and x.ctypes.data % ALIGNMENT == 0
+
+
+def _gather(part: Any, at: np.ndarray) -> np.ndarray:
+    part = part[:]
+    if not part.flags.c_contiguous:  # `take` would copy the whole array first
+        return part[at]
+    return np.take(part, at, 0, _aligned((len(at), part.shape[1]), part.dtype), "clip")
+
+
 class HostRows(Indexed):
     """NumPy arrays, memmaps or files, one after another. Each process reads only its own rows."""
 
@@ -146,38 +165,58 @@ class HostRows(Indexed):
         most = batch_rows(d) if cpu else max(batch_rows(d) // 4, 1)
         size = even_tile(ceil_div(n, mesh.shape[DATA]), most, 16)
         batches = ceil_div(n, size * mesh.shape[DATA])
+        self._ones = _aligned((size, 1), np.float32)[:, 0]
+        self._ones[:] = 1
         super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
 
-    def _join(self, pieces: list[Any], dtype: Any) -> np.ndarray:
+    def _join(self, pieces: list[np.ndarray], dtype: Any, length: int) -> np.ndarray:
+        """The pieces, then zeros up to `length` rows, where a CPU device can use them in place."""
         if self.shift is not None:
-            pieces = [np.asarray(piece) - self.shift for piece in pieces]
-        with np.errstate(over="ignore"):  # the pass reports the row
-            if len(pieces) == 1:
-                return np.ascontiguousarray(pieces[0], dtype)
-            return np.concatenate([np.asarray(piece, dtype) for piece in pieces])
+            pieces = [piece - self.shift for piece in pieces]
+        if len(pieces) == 1 and len(pieces[0]) == length and _fits_device(pieces[0], dtype):
+            return pieces[0]
+        out, filled = _aligned((length, self.d), dtype), sum(map(len, pieces))
+        out[filled:] = 0
+        if pieces:
+            with np.errstate(over="ignore"):  # the pass reports the row
+                np.concatenate(pieces, out=out[:filled], casting="unsafe")
+        return out
+
+    def _padded(self, pieces: list[np.ndarray], weights: np.ndarray) -> Sample:
+        as_is = len(self.given) == 1 and self.given <= _SENT_AS_IS and self.shift is None
+        x = self._join(pieces, next(iter(self.given)) if as_is else np.float32, self.size)
+        return x, meshes.padded(weights, self.size)
 
     def _read(self, start: int) -> Sample:
         stop = min(start + self.size, self.n)
         start = min(start, stop)
-        as_is = len(self.given) == 1 and self.given <= _SENT_AS_IS and self.shift is None
         first, last = np.searchsorted(self.starts[1:], [start, stop - 1], side="right")
         pieces = [
-            self.parts[i][max(start - self.starts[i], 0) : stop - self.starts[i]]
+            np.asarray(self.parts[i][max(start - self.starts[i], 0) : stop - self.starts[i]])
             for i in range(first, last + 1)
         ]
-        if padding := self.size - (stop - start):
-            pieces.append(np.zeros((padding, self.d), np.float32))
-        weights = np.pad(self.weigh(np.arange(start, stop)), (0, padding))
-        return self._join(pieces, next(iter(self.given)) if as_is else np.float32), weights
+        if self.weights is None:
+            return self._padded(pieces, self._ones[: stop - start])
+        return self._padded(pieces, self.weights[start:stop])
+
+    def _pieces(self, at: np.ndarray) -> list[np.ndarray]:
+        groups = np.split(at, np.searchsorted(at, self.starts[1:-1]))
+        return [_gather(self.parts[i], g - self.starts[i]) for i, g in enumerate(groups) if len(g)]
+
+    def pick(self, at: np.ndarray) -> Batch:
+        """A batch of the rows with these increasing numbers, on a mesh of one device."""
+        if at[-1] - at[0] + 1 == len(at) == min(self.size, self.n - at[0]):
+            return meshes.shard_rows(self.mesh, lambda _: self._read(int(at[0])))
+        return meshes.shard_rows(
+            self.mesh, lambda _: self._padded(self._pieces(at), self.weigh(at))
+        )
 
     def _make(self, index: int) -> Batch:
         first = index * self.mesh.shape[DATA]
         return meshes.shard_rows(self.mesh, lambda shard: self._read((first + shard) * self.size))
 
     def take(self, at: np.ndarray) -> np.ndarray:
-        groups = np.split(at, np.searchsorted(at, self.starts[1:-1]))
-        pieces = [self.parts[i][g - self.starts[i]] for i, g in enumerate(groups) if len(g)]
-        return self._join(pieces, np.float32)
+        return self._join(self._pieces(at), np.float32, len(at))
 
     def name(self, row: int) -> str:
         part = int(np.searchsorted(self.starts, row, side="right")) - 1
@@ -213,11 +252,7 @@ class DeviceRows(Indexed):
 
 @functools.cache
 def _taker(mesh: Mesh) -> Callable[[Array, Array], Array]:
-    def take(x: Array, at: Array) -> Array:
-        at, mine = own_rows(x, at, DATA)
-        return jax.lax.psum(jnp.where(mine[:, None], x[at].astype(jnp.float32), 0), DATA)
-
-    return meshes.spread(mesh, take, (BY_DATA, WHOLE), WHOLE)
+    return meshes.spread(mesh, lambda x, at: take_rows(x, at, DATA), (BY_DATA, WHOLE), WHOLE)
 
 
 def rows_of(x: Any, weights: Any, mesh: Mesh) -> Indexed:

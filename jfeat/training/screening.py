@@ -1,85 +1,58 @@
-"""Choosing, at each iteration, the cheapest search that is good enough for these rows.
+"""Choosing, at each iteration, the cheapest search that an audit finds good enough."""
 
-Each cheap search is audited against float32 on a sample. Its *regret* is what its labels leave
-unexplained beyond the best labels', as a share of that. It is measured both in total and row by
-row, so that neither an offset, a few huge dimensions nor some far rows can hide it.
-"""
-
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jfeat import kernels
-from jfeat.arrays import ceil_div
-from jfeat.kmeans import assignment, matching
+from jfeat.kmeans import shortlists
 from jfeat.training import mesh as meshes
+from jfeat.training.audit import Audit
+from jfeat.training.marks import SHORTLIST, Labelled, Marks
 from jfeat.training.passes import EXACT, Passes, Search
-from jfeat.training.rows import LARGEST, Rows
+from jfeat.training.rows import Rows
 
-REGRET = 5e-4  # the most for one search, or for a shortlist over all the iterations that use it
-# If a typical row has less than this share of the spread left, the rows lie in tight clusters or
-# in few dimensions. A few wrong labels then lead to another local minimum, so none is risked.
-DELICATE = 0.25
-NARROW = 1e-3  # 1 - cosine, below which only a centred float32 search can tell centroids apart
+REGRET = 3e-4  # the most for one search, or for a shortlist over all the iterations that use it
+CLUSTERED_REGRET = 1e-5  # the most for one search of rows that lie in separate clusters
+SKIPPED = 2e-5  # the most that one iteration gives up by skipping rows
 SETTLED = 0.05  # the most that the objective may fall while a shortlist is trusted
-SHORTLIST = 4  # centroids that a row remembers
-SHORTLIST_ROWS = 2**26  # the most rows on a device that do: 1 GiB
-WORTHWHILE = 2e10  # multiply-adds in a pass, below which float32 costs less than an audit
-KEPT_VARIANCE = 0.8  # by leading directions that are worth trying a search on
+REMEMBERING = 2**26  # the most rows on a device that remember anything
+WORTHWHILE = 1e10  # about the multiply-adds in a pass, below which it costs less than an audit
 REUSED = "shortlist"
 
-_explain = jax.jit(matching.explain_own, static_argnames="objective")
+_ranking = jax.jit(shortlists.ranking, static_argnames=("objective", "centre", "dtype"))
+_steps = jax.jit(lambda old, new: jnp.linalg.norm(new - old, axis=1))
 
 
 class Choice(NamedTuple):
+    """How one iteration labels its rows."""
+
     name: str
     search: Search | None  # None if the last search's shortlists still serve
-    find: Callable[[int, Array], Array]  # from a batch's number and rows to labels [n, 1]
+    label: Callable[[Array, Any], Labelled]  # from a batch, and its shortlists or None
+    recalls: bool = False  # whether `label` wants the shortlists
     defer_loss: bool = False
+    travel: np.ndarray | None = None  # see `Marks`; given if rows may be skipped, now or later
+    safety: float = math.inf  # rows that are safer than this keep their labels
 
-
-def _surround_origin(x: np.ndarray) -> bool:
-    x = x / np.abs(x).max(axis=1, keepdims=True).clip(1e-37)
-    return bool(np.square(x.mean(axis=0)).sum() < 0.25 * np.square(x).sum(axis=1).mean())
-
-
-def _spread(x: np.ndarray, objective: str) -> float:
-    """About what a single centroid would leave unexplained, judged from typical pairs of rows."""
-    x = x.astype(np.float64)
-    if objective == "spherical":
-        x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-300) / np.sqrt(2)
-    elif objective == "gain-shape":
-        return float(np.median(np.square(x).sum(axis=1)))
-    return float(np.median(np.square(x - np.roll(x, len(x) // 2, axis=0)).sum(axis=1)) / 2)
-
-
-def _leading_directions(
-    x: np.ndarray, objective: str, rng: np.random.Generator
-) -> np.ndarray | None:
-    """An orthonormal basis [d, m] for a sixth of the dimensions, if most variance lies in it."""
-    m = min(x.shape[1] // 192 * 32, 256, len(x) // 4)
-    if not m:
-        return None
-    x = x / np.abs(x).max().clip(1e-37)
-    x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-37) if objective == "spherical" else x
-    x = x if objective == "gain-shape" else x - x.mean(axis=0)
-    held, x = x[::8], np.delete(x, slice(None, None, 8), axis=0)
-    basis = rng.standard_normal((x.shape[1], m), np.float32)
-    for _ in range(2):  # subspace iteration
-        basis = np.linalg.qr(x.T @ (x @ basis))[0]
-        if np.square(held @ basis).sum() < (KEPT_VARIANCE - 0.1) * np.square(held).sum():
-            return None
-    return basis if np.square(held @ basis).sum() >= KEPT_VARIANCE * np.square(held).sum() else None
+    @property
+    def lists(self) -> bool:
+        """Whether a later iteration may want this one's candidates."""
+        return REUSED in self.name
 
 
 class Screen:
     """Tries searches from the cheapest up, and ends at float32.
 
-    On a CPU a search keeps each row's best few centroids. Float32 settles among them, and later
-    iterations skip the search for as long as those shortlists pass the audit.
+    With `prune`, a search on a CPU keeps each row's best few centroids and settles among them,
+    and later iterations use those shortlists for as long as they pass the audit. With `skip`,
+    rows whose margins are wide keep their labels. The audit's rows go through all this just as
+    the others do.
     """
 
     def __init__(
@@ -91,110 +64,125 @@ class Screen:
         kernel: kernels.Kernel | None,
         *,
         prune: bool,
+        skip: bool,
     ) -> None:
-        self.passes, mesh, k = passes, rows.mesh, passes.k
-        cpu = meshes.is_cpu(mesh)
+        mesh, k, cpu = rows.mesh, passes.k, meshes.is_cpu(rows.mesh)
         prune &= cpu and kernel in (None, "portable") and mesh.shape[meshes.MODEL] == 1
-        count = SHORTLIST if prune and precision is None else 1
-        self._remember = count > 1 and rows.size * rows.batches <= SHORTLIST_ROWS
-        self._shortlists: dict[int, Array] = {}
-        self._sample_shortlists: Array | None = None
-        self._regret = 0.0  # that the shortlists have run up
-        self._left = 0.0  # unexplained when they were made
-
-        def search(precision: kernels.Precision, centre: bool = True) -> Search:
-            fastest = kernels.default_kernel(precision, mesh.local_devices[0])
-            return Search(precision, kernel or fastest, centre, count)
-
-        self._ladder: list[tuple[Search, Array | None]] = []
-        self._last = EXACT if precision in (None, "float32") else search(precision)
-        if precision is not None or k <= (256 if cpu else 32) or rows.n * k * rows.d < WORTHWHILE:
-            return
-        wanted = min(max(rows.n // 128, 2048), 4096 if cpu else 2048, matching.batch_rows(rows.d))
-        x, self._weights = rows.sample(rng, wanted)
-        if not np.abs(x).max() <= LARGEST:
-            raise rows.complain()
-        wide = passes.objective == "spherical" and _surround_origin(x)
-        self._ladder = [(search("int8", centre=False), None)] if wide else []
-        self._ladder += [(search("int8"), None), (search("bfloat16"), None)]
-        if (
-            count > 1
-            and k >= 1024
-            and (basis := _leading_directions(x, passes.objective, rng)) is not None
-        ):
-            self._ladder.insert(0, (search("int8"), meshes.replicate(mesh, basis)))
-        # On a CPU, a sample padded to a whole batch saves compiling the search twice.
-        size = ceil_div(len(x), mesh.shape[meshes.DATA])
-        like_batch = cpu and size <= rows.size <= 2**15 and rows.batches >= 16
-        self._batch = meshes.deal(
-            mesh, x.astype(rows.dtype if like_batch else x.dtype), rows.size if like_batch else size
-        )
-        self._x = meshes.replicate(mesh, x)
-        self._spread = _spread(x, passes.objective)
+        prune &= precision is None
+        self.passes, self._precision, self._kernel = passes, precision, kernel
+        self._count = SHORTLIST if prune else 1
+        self._remember = prune and rows.size * rows.batches <= REMEMBERING
+        self._skip = skip and self._remember
+        self._audit: Audit | None = None
+        # With few centroids, rounding the rows costs more than it saves. A spherical pass is
+        # still quicker for knowing that cosines are not near 1.
+        self._few = k <= 32 or (cpu and k * rows.d < 2**13)
+        useful = not self._few or (cpu and passes.objective == "spherical")
+        if precision is None and useful and rows.n * (k + 32) * (rows.d + 32) >= WORTHWHILE:
+            self._audit = Audit(rows, passes.objective, rng)
+            basis = self._audit.leading_directions(rng) if prune and k >= 1024 else None
+            self._basis = basis if isinstance(basis, int) else meshes.replicate(mesh, basis)
+            self._marks, self._travel = Marks(len(self._audit.x)), np.zeros(k, np.float32)
+        self.forget()
 
     def forget(self) -> None:
-        """Drop the shortlists, which cannot know of a reseeded centroid."""
-        self._sample_shortlists = None
+        """Drop margins and shortlists, which cannot know of a reseeded centroid."""
+        self._before: Array | None = None  # the last iteration's centroids, if margins hold
+        self._listed: float | None = None  # what was left when the shortlists were made
+        self._regret = 0.0  # that they have run up
 
-    def _audit(self, centroids: Array, found: Array, exact: Array) -> float:
-        labels = meshes.to_host(self.passes.mesh, found)[: len(self._weights)]
-        got, best = (self._loss(centroids, a) for a in (labels, exact))
-        regret, weights = np.maximum(got - best, 0), self._weights
-        by_row = np.average(regret / (got + np.quantile(best, 0.1)).clip(1e-37), weights=weights)
-        return max(weights @ regret / max(weights @ best, 1e-37), by_row / 2)
+    def _searcher(
+        self,
+        centroids: Array,
+        precision: kernels.Precision,
+        centre: bool = True,
+        basis: Array | int | None = None,
+        settle: bool = True,
+    ) -> Choice:
+        passes, search = self.passes, EXACT._replace(centre=centre)
+        columns, matrix = (basis, None) if isinstance(basis, int) else (None, basis)
+        if precision != "float32":
+            fastest = kernels.default_kernel(precision, passes.mesh.local_devices[0])
+            search = Search(precision, self._kernel or fastest, centre, self._count, columns)
+        dictionary, several = passes.prepare(centroids, search, matrix), search.candidates > 1
 
-    def _loss(self, centroids: Array, labels: Any) -> np.ndarray:
-        fit = _explain(centroids, self._x, np.asarray(labels)[:, 0], self.passes.objective)
-        return np.asarray(fit.loss, np.float64)
+        def label(x: Array, held: Array | None) -> Labelled:
+            found = passes.find(dictionary, x, search.candidates)
+            return self._settle(x, held, found) if several and settle else Labelled(found)
 
-    def _plain(self, centroids: Array) -> Choice:
-        search, dictionary = self._last, self.passes.prepare(centroids, self._last)
-        return Choice(search.precision, search, lambda _, x: self.passes.find(dictionary, x, 1))
+        name = precision + " on leading directions" * (basis is not None)
+        return Choice(name + f", new {REUSED}" * (several and self._remember), search, label)
+
+    def _settle(self, x: Array, held: Array | None, found: Array | None = None) -> Labelled:
+        new, old = held if found is None else found, found if held is None else held
+        return Labelled(*self.passes.settle(self._ranking, x, new, old))
+
+    def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
+        if audit.delicate or self._few:
+            return
+        if self._count > 1:
+            dtype = jnp.float32 if audit.clustered else jnp.bfloat16
+            self._ranking = _ranking(centroids, audit.objective, audit.centre, dtype)
+        if not audit.clustered:
+            if self._listed is not None and audit.left > (1 - SETTLED) * self._listed:
+                yield Choice(REUSED, None, self._settle)
+            if self._basis is not None:
+                yield self._searcher(centroids, "int8", audit.centre, self._basis)
+        # The first update moves centroids too far for any margin to hold.
+        settle = audit.clustered or not self._skip or bool(self._travel.any())
+        if not audit.centre:
+            yield self._searcher(centroids, "int8", centre=False, settle=settle)
+        yield self._searcher(centroids, "int8", settle=settle)
+        yield self._searcher(centroids, "bfloat16")
+
+    def _safeties(self, centroids: Array, audit: Audit) -> np.ndarray | None:
+        """Move on to these centroids, and say how safe each of the audit's rows is."""
+        before, self._before = self._before, centroids if self._skip else None
+        if before is None:
+            return None
+        steps = np.asarray(_steps(before, centroids), np.float64)
+        # Any other centroid may become a rival.
+        others = (steps.max() if audit.clustered else np.sqrt(np.mean(np.square(steps)))) / 2
+        self._travel = self._travel + (steps + others).astype(np.float32)
+        return self._marks.safety(slice(None), self._travel)
 
     def choose(self, centroids: Array) -> Choice:
         """How to label rows with these centroids."""
-        passes = self.passes
-        if not self._ladder:
-            return self._plain(centroids)
-        exact, fit = assignment.ranked(centroids, self._x, 1, passes.objective)
-        losses, spherical = np.asarray(fit.loss)[:, 0], passes.objective == "spherical"
-        left = float(np.average(losses, weights=self._weights))
-        apart = losses[losses > 1e-10 * self._spread]  # a row that is a centroid says nothing
-        typical = float(np.median(apart)) if len(apart) else 0.0
-        if typical < max(DELICATE * self._spread, NARROW * spherical):
-            self.forget()
-            return self._plain(centroids)
-        defer_loss = spherical and typical > 0.01
-        ranking = passes.ranking(centroids) if self._ladder[0][0].candidates > 1 else None
-
-        def settled(x: Array, found: Array) -> Array:
-            return passes.settle(ranking, x, found) if found.shape[1] > 1 else found
-
-        if self._sample_shortlists is not None and left > (1 - SETTLED) * self._left:
-            self._regret += self._audit(
-                centroids, settled(self._batch, self._sample_shortlists), exact
-            )
-            if self._regret <= REGRET:
-                return Choice(
-                    REUSED, None, lambda i, x: settled(x, self._shortlists[i]), defer_loss
-                )
+        audit = self._audit
+        if audit is None:
+            return self._searcher(centroids, self._precision or "float32")
+        audit.look(centroids)
+        safeties, marks = self._safeties(centroids, audit), self._marks
+        travel = self._travel if self._skip else None
+        for choice in self._ladder(centroids, audit):
+            recalls = not choice.search or safeties is not None
+            found = audit.run(choice.label, marks.shortlists if recalls else None)
+            regrets = audit.regrets(found.candidates[:, 0], marks.labels if recalls else None)
+            safety, due = math.inf, np.ones(len(regrets), bool)
+            if safeties is not None:
+                stale = audit.regrets(marks.labels, marks.labels)
+                safety = _safe_above(safeties, stale - regrets, audit)
+                due = ~(safeties > safety)
+                regrets = np.where(due, regrets, stale)
+            regret = regrets.sum() + (0 if choice.search else self._regret)
+            if regret <= (CLUSTERED_REGRET if audit.clustered else REGRET):
+                marks.note(due, Labelled(*(a if a is None else a[due] for a in found)), travel)
+                self._regret = regret
+                self._listed = audit.left if choice.search and choice.lists else self._listed
+                return Choice(*choice[:3], recalls, audit.wide, travel, safety)
         self.forget()
-        for search, basis in self._ladder:
-            dictionary = passes.prepare(centroids, search, basis)
-            found = passes.find(dictionary, self._batch, search.candidates)
-            self._regret = self._audit(centroids, settled(self._batch, found), exact)
-            if self._regret <= REGRET:
-                break
-        else:
-            return self._plain(centroids)
-        if remember := self._remember:
-            self._sample_shortlists, self._left = found, left
+        return self._searcher(centroids, "float32", audit.centre)._replace(defer_loss=audit.wide)
 
-        def find(index: int, x: Array) -> Array:
-            found = passes.find(dictionary, x, search.candidates)
-            if remember:
-                self._shortlists[index] = found
-            return settled(x, found)
 
-        name = search.precision + ("" if basis is None else " on leading directions")
-        return Choice(name + (f", new {REUSED}" if remember else ""), search, find, defer_loss)
+def _safe_above(safeties: np.ndarray, gains: np.ndarray, audit: Audit) -> float:
+    """The safety above which rows have next to nothing to gain by being looked at.
+
+    A step in a random direction changes a score by 1 / sqrt(d) of the most that it could. A few
+    times that is the floor, since a sample cannot show what happens to one row in thousands.
+    Among separate clusters one such row matters, so only rows that cannot change are skipped.
+    """
+    order = np.argsort(-safeties)
+    skipped = np.searchsorted(np.cumsum(gains[order].clip(0)), SKIPPED, side="right")
+    found = 1.25 * safeties[order[skipped]] if skipped < len(order) else 0
+    found = max(found, 1 if audit.clustered else 3 / math.sqrt(audit.x.shape[1]))
+    return float(found) if np.mean(safeties > found) > 0.15 else math.inf

@@ -29,14 +29,14 @@ def in_order(
     separate calls side by side. With several devices, calls must keep their order.
     """
     workers = min(len(items), os.cpu_count() or 1, 8)
-    if workers == 1 or not threads or mesh.size > 1 or not meshes.is_cpu(mesh):
+    if workers <= 1 or not threads or mesh.size > 1 or not meshes.is_cpu(mesh):
         yield from map(work, items)
         return
     with ThreadPoolExecutor(workers) as pool:
         running: collections.deque[Future[T]] = collections.deque()
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) == workers:
+            if len(running) == workers + 2:  # so that a slow item leaves no thread idle
                 yield running.popleft().result()
         yield from (future.result() for future in running)
 

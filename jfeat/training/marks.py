@@ -1,0 +1,45 @@
+"""What rows remember of their last search, so that a pass can skip those unlikely to change."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SHORTLIST = 4  # centroids that a row remembers
+
+
+class Labelled(NamedTuple):
+    """What a search says of some rows."""
+
+    candidates: Any  # [n, 1] or [n, SHORTLIST], best first
+    margins: Any = None  # [n], from `kmeans.shortlists.settle`
+
+
+class Marks:
+    """A label, and perhaps a shortlist and a margin, for each of `n` rows, on the host.
+
+    `travel` [k] is how far each centroid has moved since the fit began.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.labels = np.zeros(n, np.int32)
+        self.shortlists = np.zeros((n, SHORTLIST), np.int32)  # zeros take no memory until written
+        self._margins, self._since = np.zeros((2, n), np.float32)
+
+    def note(self, at: Any, found: Labelled, travel: np.ndarray | None) -> None:
+        """Record what was found for the rows `at`."""
+        self.labels[at] = found.candidates[:, 0]
+        if found.candidates.shape[1] > 1:
+            self.shortlists[at] = found.candidates
+        if travel is not None:
+            self._margins[at] = 0 if found.margins is None else found.margins
+            self._since[at] = _of_both(travel, found.candidates)
+
+    def safety(self, at: slice, travel: np.ndarray) -> np.ndarray:
+        """Each row's margin, as a multiple of its two best centroids' travel since then."""
+        moved = _of_both(travel, self.shortlists[at]) - self._since[at]
+        with np.errstate(divide="ignore", over="ignore"):
+            return (self._margins[at] + 1e-30) / moved
+
+
+def _of_both(travel: np.ndarray, shortlists: np.ndarray) -> np.ndarray:
+    return travel.take(shortlists[:, 0]) + travel.take(shortlists[:, 1])

@@ -1,0 +1,95 @@
+"""Sums that are kept from one iteration to the next, and rows that are skipped."""
+
+import jax
+import numpy as np
+import pytest
+
+import jfeat
+from jfeat.training import ledger, rows, screening
+
+import reference
+from support import KEY, normal
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a CPU's economy")
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(rows, "batch_rows", lambda d: 512)
+    monkeypatch.setattr(screening, "WORTHWHILE", 0)
+
+
+def fit(x, start, objective, **options):
+    return jfeat.fit_kmeans(
+        KEY, x, len(start), objective=objective, init=start, mesh="1x1", **options
+    )
+
+
+def lloyd(x, centroids, objective, weights, iterations):
+    """In float64, with every sum made afresh."""
+    x, left = reference.f64(x), []
+    for _ in range(iterations):
+        left.append(np.average(reference.losses(centroids, x, objective), weights=weights))
+        pull = (
+            np.eye(len(centroids))[reference.scores(centroids, x, objective).argmax(1)].T * weights
+        )
+        if objective == "spherical":
+            centroids = reference.unit(pull @ reference.unit(x))
+        else:
+            centroids = pull @ x / pull.sum(1, keepdims=True)
+    return centroids, left
+
+
+@pytest.mark.parametrize("objective", ["spherical", "euclidean"])
+def test_kept_sums_equal_fresh_ones(objective, tmp_path):
+    x, weights = normal(3001, 5), np.arange(3001) % 3.0
+    np.save(tmp_path / "b.npy", np.asfortranarray(x[1700:]))
+    found = fit([x[:1700], tmp_path / "b.npy"], x[:9], objective, weights=weights, iterations=12)
+    centroids, left = lloyd(x, x[:9], objective, weights, 12)
+    np.testing.assert_allclose(found.centroids, centroids, atol=1e-5)
+    np.testing.assert_allclose(found.objective, left, rtol=1e-5)
+
+
+@pytest.mark.parametrize("heavy", [False, True])
+def test_a_far_or_heavy_row_leaves_no_trace_in_the_cell_that_it_quits(heavy):
+    far = 3.0 if heavy else 1e6
+    x = np.float32([*(0.01 * normal(2000)), 0.45 * far, *[0.6 * far] * 50])[:, None]
+    weights, start = np.ones(len(x)), np.float32([[0], [far]])
+    if heavy:  # it drags its first cell along, yet the other comes nearer
+        x[2000], x[2001:], weights[2000:] = 0.4999 * far, 0.501 * far, 1e5
+    found = fit(x, start, "euclidean", weights=weights, iterations=5)
+    centroids, left = lloyd(x, start, "euclidean", weights, 5)
+    assert abs(centroids[0, 0]) < 0.01  # the row did leave
+    np.testing.assert_allclose(found.centroids[0], centroids[0], atol=1e-6)
+    np.testing.assert_allclose(found.objective[-1], left[-1], rtol=1e-3)
+
+
+def test_rows_are_skipped_and_a_seed_still_gives_the_same_bits(monkeypatch):
+    x, seen, label = normal(12_000, 128), [], ledger.Ledger._label
+    monkeypatch.setattr(ledger.Ledger, "_label", lambda *a: (seen.append(1), label(*a)))
+    first, second = (fit(x, x[:200], "spherical", iterations=25) for _ in range(2))
+    assert len(seen) < 0.9 * 2 * 25 * 24
+    np.testing.assert_array_equal(first.centroids, second.centroids)
+    exact = fit(x, x[:200], "spherical", iterations=25, precision="float32")
+    assert first.objective[-1] < 1.001 * exact.objective[-1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_separate_clusters_end_in_the_float32_minimum(seed):
+    centres = normal(300, 192, seed=seed)
+    x = (
+        centres[np.random.default_rng(seed).integers(300, size=6000)]
+        + normal(6000, 192, seed=9) / 2
+    )
+    default, exact = (fit(x, x[:150], "euclidean", precision=p) for p in (None, "float32"))
+    assert default.search[-1].startswith("int8")
+    np.testing.assert_allclose(default.objective, exact.objective, rtol=2e-4)
+
+
+def test_rows_from_a_pca_are_searched_on_their_first_columns():
+    x = normal(6000, 1024) / (1 + np.arange(1024, dtype=np.float32)) ** 0.6
+    default, exact = (
+        fit(x, x[:1024], "spherical", iterations=4, precision=p) for p in (None, "float32")
+    )
+    assert any("leading" in search for search in default.search)
+    assert default.objective[-1] < 1.001 * exact.objective[-1]
