@@ -1,7 +1,7 @@
 """Each library at its best settings: every row, a start from random rows, and no early stop.
 
-A contender takes the rows and returns `fit(iterations) -> centroids`. Imports, and on a GPU the
-copy of the rows to it, happen before the clock starts.
+A contender takes the rows and returns `fit(iterations) -> centroids`. Imports happen before the
+clock starts. On a GPU the rows are there already, and all that can start from the same ones do.
 """
 
 import functools
@@ -18,17 +18,18 @@ from .rows import Shape
 Fit = Callable[[int], Any]
 
 
-def jfeat_function(x: np.ndarray, shape: Shape, **options: Any) -> Fit:
+def _start(x: Any, k: int) -> Any:
+    return x[:: len(x) // k][:k]
+
+
+def jfeat_function(x: Any, shape: Shape, **options: Any) -> Fit:
     import jax
 
     from jfeat import fit_kmeans
 
-    key, rows, init = jax.random.key(0), x, "rows"
-    if jax.default_backend() != "cpu":
-        rows = jax.device_put(x).block_until_ready()
-        init = rows[: shape.k]
+    key, init = jax.random.key(0), "rows" if isinstance(x, np.ndarray) else _start(x, shape.k)
     fit = functools.partial(
-        fit_kmeans, key, rows, shape.k, objective=shape.objective, init=init, **options
+        fit_kmeans, key, x, shape.k, objective=shape.objective, init=init, **options
     )
     return lambda iterations: jax.block_until_ready(fit(iterations=iterations).centroids)
 
@@ -98,7 +99,7 @@ def scikit_learn(x: np.ndarray, shape: Shape) -> Fit:
 def _on_torch(x: np.ndarray, run: Callable[[Any, int], Any]) -> Fit:
     import torch
 
-    rows = torch.from_numpy(x).cuda()
+    rows = torch.from_dlpack(x)
 
     def fit(iterations: int) -> Any:
         centroids = run(rows, iterations)
@@ -115,7 +116,7 @@ def flashlib(x: np.ndarray, shape: Shape, metric: str) -> Fit:
     return _on_torch(
         x,
         lambda x, n: flash_kmeans(
-            x, k, max_iters=n, metric=metric, init_centroids=x[None, :k].clone()
+            x, k, max_iters=n, metric=metric, init_centroids=_start(x, k)[None].contiguous()
         )[1],
     )
 
@@ -124,9 +125,11 @@ def flash_kmeans(x: np.ndarray, shape: Shape, metric: str) -> Fit:
     import flash_kmeans
 
     run, k = getattr(flash_kmeans, f"batch_kmeans_{metric}"), shape.k
-    return _on_torch(
-        x, lambda x, n: run(x[None], k, max_iters=n, init_centroids=x[None, :k].clone())[1][0]
-    )
+
+    def fit(x: Any, n: int) -> Any:
+        return run(x[None], k, max_iters=n, init_centroids=_start(x, k)[None].contiguous())[1][0]
+
+    return _on_torch(x, fit)
 
 
 def fastkmeans(x: np.ndarray, shape: Shape) -> Fit:
@@ -156,10 +159,10 @@ CPU: dict[str, Callable[[Any, Shape], Fit]] = {
 }
 GPU: dict[str, Callable[[Any, Shape], Fit]] = {
     "jfeat": jfeat_function,
-    "jfeat portable": P(jfeat_function, kernel="portable"),
     "flashlib Euclidean": P(flashlib, metric="euclidean"),
     "flashlib cosine": P(flashlib, metric="cosine"),
     "flash-kmeans Euclidean": P(flash_kmeans, metric="Euclid"),
     "flash-kmeans cosine": P(flash_kmeans, metric="Cosine"),
+    "jfeat portable": P(jfeat_function, kernel="portable"),
     "fastkmeans": fastkmeans,
 }

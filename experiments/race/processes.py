@@ -21,7 +21,7 @@ def _child(
 
 def isolated(
     work: Callable[..., Iterator[Any]], *arguments: Any, limit: float, setup: float = 600
-) -> dict[str, Any]:
+) -> dict[Any, Any]:
     """The merged dicts that `work` yields. It has `setup` seconds, then `limit` for each."""
     receive, send = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("spawn").Process(
@@ -29,7 +29,7 @@ def isolated(
     )
     process.start()
     send.close()
-    result: dict[str, Any] = {}
+    result: dict[Any, Any] = {}
     try:
         while receive.poll(setup):
             result |= receive.recv()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,11 +18,19 @@ class Shape(NamedTuple):
     objective: "Objective" = "spherical"
     iterations: int = 10
 
+    @property
+    def operations(self) -> int:
+        """Of a dense search in every iteration."""
+        return 2 * self.n * self.d * self.k * self.iterations
+
     def __str__(self) -> str:
         return f"{self.kind} {self.n:,} x {self.d:,}, k = {self.k:,}, {self.objective}"
 
 
-def _blobs(shape: Shape) -> Iterator[np.ndarray]:
+Batches = Iterator[tuple[Any, Any]]  # rows, and a positive number for each that is to be kept
+
+
+def _blobs(shape: Shape) -> Batches:
     """Overlapping clusters whose spectrum decays gently."""
     import jax
 
@@ -39,7 +46,8 @@ def _blobs(shape: Shape) -> Iterator[np.ndarray]:
         )
 
     for index in range(shape.n):
-        yield np.asarray(batch(jax.random.key(index + 1), centres))
+        x = batch(jax.random.key(index + 1), centres)
+        yield x, np.ones(len(x))
 
 
 @functools.cache
@@ -52,7 +60,7 @@ def _first_layer(corpus: tuple[str, ...]) -> tuple[Any, Any]:
     return crops, jfeat.fit_layer(jax.random.key(0), crops, jfeat.LayerConfig())
 
 
-def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
+def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Batches:
     import jfeat
     from jfeat.training import features, layers
 
@@ -60,7 +68,7 @@ def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
         top = (32 - shape.d // 32) // 2
         for batch, _ in jfeat.Crops(corpus).stream(2 * shape.n):
             x = batch[:, top : top + shape.d // 32].reshape(len(batch), -1).astype(np.float32)
-            yield x[x.std(axis=1) > 0]
+            yield x, x.std(axis=1)
         return
     below, config = jfeat.Network(), jfeat.LayerConfig()
     if shape.kind == "patches":
@@ -73,42 +81,44 @@ def _from_corpus(shape: Shape, corpus: tuple[str, ...]) -> Iterator[np.ndarray]:
         )
     whitener = layers.fit_whitener(crops, below, config)
     rows = features.Features(crops, below, layers.field_of(config), 2 * shape.n, whitener)
-    for index in range(rows.batches):
-        x, weights = (np.asarray(a) for a in rows.batch(index))
-        yield x[weights > 0]
+    yield from map(rows.batch, range(rows.batches))
 
 
-def write(shape: Shape, corpus: Sequence[str], path: Path, dtype: str) -> None:
-    """Shuffled rows; of length 1 for the spherical objective, which the peers need."""
+def make(shape: Shape, corpus: Sequence[str], dtype: str) -> Any:
+    """Rows on the device; of length 1 for the spherical objective, which the peers need."""
     import jax
+    import jax.numpy as jnp
 
     from jfeat.kmeans.matching import canonical
 
-    out = np.lib.format.open_memmap(path, "w+", dtype, (shape.n, shape.d))
-    ready = jax.jit(
-        lambda x: canonical(
-            x, "spherical" if shape.objective == "spherical" else "euclidean"
-        ).astype(dtype)
-    )
-    order, done, size = np.random.default_rng(0).permutation(shape.n), 0, 0
-    for x in _blobs(shape) if shape.kind == "blobs" else _from_corpus(shape, tuple(corpus)):
-        count, size = min(len(x), shape.n - done), max(size, 1 << (len(x) - 1).bit_length())
-        out[order[done : done + count]] = np.asarray(ready(np.resize(x, (size, shape.d))))[:count]
-        if (done := done + count) == shape.n:
-            return
+    @functools.partial(jax.jit, donate_argnums=0)
+    def append(out: jax.Array, done: Any, x: jax.Array, kept: jax.Array) -> Any:
+        x = canonical(x, "spherical" if shape.objective == "spherical" else "euclidean")
+        places = done + jnp.cumsum(kept > 0)
+        at = jnp.where(kept > 0, places - 1, shape.n)
+        return out.at[at].set(x.astype(dtype), mode="drop"), places[-1]
+
+    out, done = jnp.zeros((shape.n, shape.d), dtype), 0
+    for batch in _blobs(shape) if shape.kind == "blobs" else _from_corpus(shape, tuple(corpus)):
+        out, done = append(out, int(done), *batch)
+        if done >= shape.n:
+            return out
     raise ValueError(f"the corpus gave only {done} usable rows")
 
 
-def judge(shape: Shape, rows: Path, centroids: Path) -> float:
-    """The mean score of up to 262,144 rows under exact assignment."""
+def judge(shape: Shape, x: Any, centroids: Any) -> float:
+    """The mean score of up to 262,144 evenly spaced rows under exact assignment."""
     from jfeat import kmeans
 
-    x = np.load(rows, mmap_mode="r")[: min(2**18, max(2**46 // (shape.k * shape.d * 16), 1024))]
-    return float(
-        np.asarray(
-            kmeans.assign(np.load(centroids), x, objective=shape.objective).scores, np.float64
-        ).mean()
-    )
+    count = min(2**18, max(2**42 // (shape.k * shape.d), 1024))
+    found = kmeans.assign(centroids, x[:: max(shape.n // count, 1)], objective=shape.objective)
+    return float(np.asarray(found.scores, np.float64).mean())
+
+
+def survey() -> Iterator[dict[str, Any]]:
+    import jax
+
+    yield {"device": jax.devices()[0].device_kind, "rates": matrix_rates()}
 
 
 def matrix_rates() -> dict[str, float]:

@@ -61,8 +61,14 @@ def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry) -> _Decode
 
 def _decode(manifest: Manifest, numbers: np.ndarray, geometry: Geometry) -> Iterator[_Decoded]:
     prefer = "processes" if len(numbers) >= _WORTH_PROCESSES else "threads"
+    # Idle workers hold memory, and keep a `multiprocessing` child from ending.
     pool = joblib.Parallel(
-        -1, prefer=prefer, return_as="generator_unordered", batch_size=1, max_nbytes=None
+        -1,
+        prefer=prefer,
+        return_as="generator_unordered",
+        batch_size=1,
+        max_nbytes=None,
+        idle_worker_timeout=5,
     )
     return pool(joblib.delayed(_decode_job)(*job, geometry) for job in manifest.jobs(numbers))
 
