@@ -19,6 +19,8 @@ from jfeat.errors import require
 from jfeat.network import locate
 from jfeat.program import program
 from jfeat.report import invariance, pictures, plots, probe, probe_set
+from jfeat.training.cells import members_of
+from jfeat.training.encoding import seen_by
 from jfeat.training.monitor import Monitor
 
 
@@ -47,11 +49,11 @@ def main(
         def respond(images: np.ndarray) -> np.ndarray:
             top, seen = (
                 network.layers[locate(network, layers[0])[0]],
-                probe.seen_by(network, layers[0], images, mesh),
+                seen_by(network, layers[0], images, mesh),
             )
             return np.hstack(
                 [
-                    probe.respond(top, seen, probe.members_of(network, layer)[[cell]])
+                    probe.responses_of(top, seen, members_of(network, layer)[[cell]])
                     for layer, cell in zip(layers, cells, strict=True)
                 ]
             )

@@ -14,7 +14,6 @@ from jfeat.arrays import (
     best_over,
     even_tile,
     map_tiles,
-    matmul,
     own_rows,
     pad_rows,
     pmax,
@@ -42,23 +41,37 @@ class Groups:
         return (self.members >= 0).sum(axis=-1)
 
 
-@functools.partial(jax.jit, static_argnames="signed")
-def nearest_distances(filters: Array, cells: Array, *, signed: bool) -> Array:
-    """The distance from each of `cells` to its nearest other filter."""
+@functools.partial(jax.jit, static_argnames=("signed", "model_axis", "cells"))
+def nearest_distances(
+    filters: Array,
+    of: Array,
+    *,
+    signed: bool,
+    model_axis: str | None = None,
+    cells: int | None = None,
+) -> Array:
+    """The distance from each of the filters numbered `of` to its nearest other. See `grow`."""
     filters = unit(jnp.asarray(filters, jnp.float32))
+    numbers = jnp.arange(len(filters))[:, None] + shard_start(len(filters), model_axis)
+    real = numbers < (cells or len(filters) * axis_size(model_axis))
 
-    def in_tile(cells: Array) -> Array:
-        cosines = matmul(filters[cells], filters.T)
+    def in_tile(of: Array) -> Array:
+        cosines = portable.product(filters, take_rows(filters, of, model_axis))
         cosines = cosines if signed else jnp.abs(cosines)
-        return jnp.where(cells[:, None] == jnp.arange(len(filters))[None], -1, cosines).max(axis=1)
+        return pmax(jnp.where(real & (numbers != of[None]), cosines, -1).max(axis=0), model_axis)
 
-    return jnp.sqrt(jnp.maximum(2 - 2 * map_tiles(in_tile, cells, 256), 0))
+    return jnp.sqrt(jnp.maximum(2 - 2 * map_tiles(in_tile, of, 256), 0))
+
+
+def tau_sample(k: int) -> np.ndarray:
+    """The filters that τ is judged from: at most 8,192, evenly spaced."""
+    return np.linspace(0, k - 1, min(k, 8192)).round().astype(np.int32)
 
 
 def derive_tau(filters: Array, *, quantile: float = 0.5, signed: bool) -> Array:
-    """A link length τ: a quantile of nearest-neighbour distances, over at most 8,192 filters."""
-    cells = np.linspace(0, len(filters) - 1, min(len(filters), 8192)).round().astype(np.int32)
-    return jnp.quantile(nearest_distances(filters, cells, signed=signed), quantile)
+    """A link length τ: a quantile of nearest-neighbour distances."""
+    distances = nearest_distances(filters, tau_sample(len(filters)), signed=signed)
+    return jnp.quantile(distances, quantile)
 
 
 class _Growth(NamedTuple):

@@ -17,8 +17,9 @@ from jfeat.arrays import matmul
 from jfeat.errors import require
 from jfeat.grouping import Groups
 from jfeat.network import Layer, Network, activate, locate, whitened
-from jfeat.report.probe import members_of, respond
+from jfeat.report.probe import respond
 from jfeat.report.probe_set import FILL, Pictures
+from jfeat.training.cells import members_of
 
 STEPS = {
     "horizontal shift (pixels)": np.arange(-14.0, 15),

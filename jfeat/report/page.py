@@ -13,6 +13,7 @@ from jfeat.network import Network
 from jfeat.report import invariance, pictures, plots, probe
 from jfeat.report.stimuli import Stimuli, top_stimuli
 from jfeat.training import hosts, model_file
+from jfeat.training.cells import members_of
 from jfeat.training.crops import Crops
 from jfeat.training.monitor import Monitor
 from jfeat.training.run import SKIPPED, Run
@@ -29,7 +30,7 @@ def _embedded(picture: Any) -> str:
 def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -> dict[str, Any]:
     """Figure 4 for each probe of the top layer, and cells to browse."""
     simple, pooled = network.names[-2:]
-    members = [row[row >= 0][:SHOWN_MEMBERS].tolist() for row in probe.members_of(network, pooled)]
+    members = [row[row >= 0][:SHOWN_MEMBERS].tolist() for row in members_of(network, pooled)]
     count = len(network.layers[-1].filters)
     best = {
         title: {

@@ -8,39 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jfeat import metrics, storage
-from jfeat.arrays import even_tile, matmul
+from jfeat.arrays import ceil_div, even_tile, matmul
 from jfeat.errors import require
-from jfeat.network import Layer, Network, activate, check_images, locate, whitened
+from jfeat.network import Layer, Network, activate, check_images, locate
 from jfeat.report.probe_set import ProbeSet
-from jfeat.training import hosts
+from jfeat.training import cells, hosts
 from jfeat.training import mesh as meshes
-from jfeat.training.encoding import in_batches
-from jfeat.training.mesh import BY_BOTH, WHOLE
+from jfeat.training.encoding import seen_by
+from jfeat.training.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
 from jfeat.training.monitor import Monitor
 
 SHOWN = 5  # cells of each layer whose curves are kept
 POOLED = 3  # members that a complex cell needs to be chosen, if any has that many
 RESAMPLES = 200
-
-
-def members_of(network: Network, name: str) -> np.ndarray:
-    """[cells, width]: the filters behind each cell of a layer, then -1."""
-    index, pool = locate(network, name)
-    layer = network.layers[index]
-    return (
-        np.asarray(layer.groups.members)
-        if pool
-        else np.arange(len(layer.filters), dtype=np.int32)[:, None]
-    )
-
-
-def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> Array:
-    """The images as the layer's filters see them, on every device."""
-    batches = in_batches(mesh, whitened, network, images, locate(network, name)[0])
-    return meshes.replicate(mesh, np.concatenate(list(batches)))
 
 
 @jax.jit
@@ -56,32 +39,42 @@ def respond(layer: Layer, seen: Array, members: Array) -> Array:
     return lax.fori_loop(1, widest, lambda j, best: jnp.maximum(best, of_column(j)), of_column(0)).T
 
 
+def responses_of(layer: Layer, seen: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """`respond` for a few cells, with only their filters on the device."""
+    few = cells.cut_down(layer, members)
+    return np.asarray(respond(few, seen, few.groups.members))
+
+
 @functools.cache
 def _scorer(mesh: Mesh) -> Any:
-    def score(layer: Layer, seen: Array, labels: Array, members: Array) -> Array:
-        return metrics.average_precision(respond(layer, seen, members), labels)
+    def score(layer: Layer, seen: Array, labels: Array, tile: Array) -> Array:
+        layer = meshes.unwrap(layer)
+        responses = respond(layer, seen, layer.groups.members[tile[0]])
+        if mesh.shape[DATA] > 1:  # a ranking needs all rows, so each device takes a few cells
+            responses = lax.all_to_all(responses, DATA, 1, 0, tiled=True)
+        return metrics.average_precision(responses[: len(labels)], labels)[None]
 
-    return meshes.spread(mesh, score, (WHOLE, WHOLE, WHOLE, BY_BOTH), BY_BOTH)
+    inputs = (BY_MODEL, BY_DATA, WHOLE, BY_MODEL)
+    return meshes.spread(mesh, score, inputs, PartitionSpec(MODEL, DATA))
 
 
 def _score_all(
-    layer: Layer, seen: Array, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any
+    layer: Layer, seen: np.ndarray, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any
 ) -> np.ndarray:
-    """Every cell's average precision, a tile of cells at a time."""
-    order = np.argsort((members >= 0).sum(axis=1), kind="stable")  # like sizes waste the least
-    size = even_tile(
-        len(members), mesh.size * int(np.clip(2**25 // (seen.size // seen.shape[2]), 8, 256))
-    )
-    layer, labels = meshes.replicate(mesh, (layer, labels))
-    scores = np.zeros(len(members), np.float32)
-    for start in range(0, len(members), size):
-        cells = order[start : start + size]
-        found = _scorer(mesh)(
-            layer, seen, labels, meshes.scatter(mesh, members[np.resize(cells, size)])
-        )
-        scores[cells] = meshes.to_host(mesh, found)[: len(cells)]
-        tick(len(cells))
-    return scores
+    """Every cell's average precision, a tile of each model shard's cells at a time."""
+    data, model = mesh.shape[DATA], mesh.shape[MODEL]
+    share = ceil_div(len(members), model)
+    sizes = meshes.padded((members >= 0).sum(axis=1), share * model).reshape(model, share)
+    order = np.argsort(sizes, axis=1, kind="stable").astype(np.int32)  # like sizes waste the least
+    size = even_tile(share, data * int(np.clip(2**25 // seen[..., 0].size, 8, 256)), data)
+    given = cells.share_out(mesh, layer, members), meshes.deal(mesh, seen)
+    labels, scores = meshes.replicate(mesh, labels), np.zeros((model, share), np.float32)
+    for start in range(0, share, size):
+        tile = order[:, np.minimum(np.arange(start, start + size), share - 1)]
+        found = _scorer(mesh)(*given, labels, meshes.deal(mesh, tile, axis=MODEL))
+        np.put_along_axis(scores, tile, meshes.to_host(mesh, found), axis=1)
+        tick(min(size * model, len(members) - start * model))
+    return scores.reshape(-1)[: len(members)]
 
 
 def describe(responses: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
@@ -129,21 +122,21 @@ def probe(
         "layers": {},
     }
     for name in names:
-        members = members_of(network, name)
+        members = cells.members_of(network, name)
         sizes = (members >= 0).sum(axis=1)
         with monitor.stage(f"scoring {name}", len(members)) as tick:
             scores = _score_all(top, seen[0], choosing, members, mesh, tick)
-        cells = np.lexsort((-scores, sizes < POOLED))[:SHOWN]
-        found = describe(np.asarray(respond(top, seen[1], members[cells])), reporting)
-        for cell, entry in zip(cells.tolist(), found, strict=True):
+        best = np.lexsort((-scores, sizes < POOLED))[:SHOWN]
+        found = describe(responses_of(top, seen[1], members[best]), reporting)
+        for cell, entry in zip(best.tolist(), found, strict=True):
             own = members[cell, : sizes[cell]]
             entry |= {
                 "cell": cell,
                 "members": own.tolist(),
                 "on_choosing_half": float(scores[cell]),
             }
-        if sizes[cells[0]] > 1:
-            alone = np.asarray(respond(top, seen[1], members[cells[0], : sizes[cells[0]], None]))
+        if sizes[best[0]] > 1:
+            alone = responses_of(top, seen[1], members[best[0], : sizes[best[0]], None])
             found[0]["best_member"] = float(metrics.average_precision(alone, reporting).max())
         result["layers"][name] = {"cells": len(members), "best": found}
     return result

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jfeat.network import Network, locate
-from jfeat.report.probe import members_of, respond, seen_by
+from jfeat.report.probe import responses_of
+from jfeat.training.cells import members_of
 from jfeat.training.crops import Crops
+from jfeat.training.encoding import seen_by
 
 KEPT = 100
 
@@ -37,7 +39,7 @@ def top_stimuli(
                 continue
             padded = np.resize(batch, (size * crops.mesh.shape["data"], *batch.shape[1:]))
             seen = seen_by(network, name, padded, crops.mesh)
-            found = np.hstack([respond(layer, seen, some) for some in members])[: len(batch)]
+            found = np.hstack([responses_of(layer, seen, some) for some in members])[: len(batch)]
             scores = np.vstack([scores, found])
             rows = np.vstack(
                 [rows, np.broadcast_to(len(held) + np.arange(len(batch))[:, None], found.shape)]

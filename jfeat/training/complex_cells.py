@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,41 +14,62 @@ from jfeat import grouping
 from jfeat.config import LayerConfig
 from jfeat.training import mesh as meshes
 from jfeat.training.clustering import host_rng
-from jfeat.training.mesh import BY_BOTH, WHOLE
+from jfeat.training.mesh import BY_DATA, BY_MODEL, MODEL, WHOLE
 
 log = logging.getLogger("jfeat")
 
 
 @functools.cache
-def _grower(mesh: Mesh, signed: bool, width: int) -> Any:
-    def grow(filters: Array, seeds: Array, tau: Array, delta: Array) -> grouping.Groups:
-        with jax.named_scope("grouping"):
-            return grouping.grow(filters, seeds, tau=tau, delta=delta, signed=signed, width=width)
+def _compiled(mesh: Mesh, f: Callable[..., Any], k: int, **options: Any) -> Any:
+    """`f(filters, numbers, **thresholds)` with filters on the model axis, numbers on the other."""
+    axis = MODEL if mesh.shape[MODEL] > 1 else None
 
-    return meshes.spread(mesh, grow, (WHOLE, BY_BOTH, WHOLE, WHOLE), BY_BOTH)
+    def run(filters: Array, numbers: Array, thresholds: dict[str, Array]) -> Any:
+        with jax.named_scope("grouping"):
+            return f(filters, numbers, model_axis=axis, cells=k, **thresholds, **options)
+
+    return meshes.spread(mesh, run, (BY_MODEL, BY_DATA, WHOLE), BY_DATA)
+
+
+def _apply(
+    mesh: Mesh,
+    run: Callable[..., Any],
+    filters: np.ndarray,
+    numbers: np.ndarray,
+    **thresholds: float,
+) -> Any:
+    given = meshes.deal(mesh, filters, axis=MODEL), meshes.deal(mesh, numbers.astype(np.int32))
+    return jax.tree.map(lambda a: a[: len(numbers)], meshes.to_host(mesh, run(*given, thresholds)))
+
+
+def derive_tau(mesh: Mesh, filters: np.ndarray, quantile: float, signed: bool) -> float:
+    """`grouping.derive_tau` on the mesh."""
+    nearest = _compiled(mesh, grouping.nearest_distances, len(filters), signed=signed)
+    distances = _apply(mesh, nearest, filters, grouping.tau_sample(len(filters)))
+    return float(np.quantile(distances, quantile))
 
 
 def grow_whole(
-    mesh: Mesh, filters: Array, seeds: np.ndarray, tau: float, delta: float, signed: bool
+    mesh: Mesh, filters: np.ndarray, seeds: np.ndarray, tau: float, delta: float, signed: bool
 ) -> grouping.Groups:
-    """`grouping.grow` with the seeds shared among all devices, and as much width as it takes."""
-    padded = meshes.scatter(mesh, seeds.astype(np.int32))
-    width = min(len(filters), 4096)
+    """`grouping.grow` on the mesh, with as much width as it takes."""
+    k, width = len(filters), min(len(filters), 4096)
     while True:
-        groups = meshes.to_host(mesh, _grower(mesh, signed, width)(filters, padded, tau, delta))
+        grow = _compiled(mesh, grouping.grow, k, signed=signed, width=width)
+        groups = _apply(mesh, grow, filters, seeds, tau=tau, delta=delta)
         if not groups.truncated.any():
-            return grouping.trim(jax.tree.map(lambda a: a[: len(seeds)], groups))
-        width = min(len(filters), 8 * width)
+            return grouping.trim(groups)
+        width = min(k, 8 * width)
 
 
 def fit_groups(
-    key: Array, mesh: Mesh, filters: Array, config: LayerConfig, name: str
+    key: Array, mesh: Mesh, filters: np.ndarray, config: LayerConfig, name: str
 ) -> tuple[grouping.Groups, dict[str, Any]]:
     """A layer's groups, and figures about them for the metrics."""
     signed, k = config.activation == "linear", len(filters)
     tau = config.tau
     if tau is None:
-        tau = float(grouping.derive_tau(filters, quantile=config.tau_quantile, signed=signed))
+        tau = derive_tau(mesh, filters, config.tau_quantile, signed)
     seed_key, select_key = jax.random.split(key)
     seeds = host_rng(seed_key).permutation(k)[: config.seeds]
     grown = grow_whole(mesh, filters, seeds, tau, config.delta, signed)

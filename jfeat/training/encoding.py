@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jfeat import storage
 from jfeat.arrays import even_tile
@@ -18,39 +17,63 @@ from jfeat.data.images import Geometry
 from jfeat.data.npy import write_header
 from jfeat.data.sources import Manifest, list_images
 from jfeat.errors import require
-from jfeat.network import Network, encode, locate
-from jfeat.training import hosts
+from jfeat.network import Layer, Network, forward, locate, whitened
+from jfeat.training import cells, hosts
 from jfeat.training import mesh as meshes
 from jfeat.training.crops import report_faults
+from jfeat.training.features import input_shape
+from jfeat.training.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
 from jfeat.training.monitor import Monitor
 
 
-@functools.cache
-def _spread(mesh: Mesh, f: Callable[..., Array], option: Any) -> Callable[..., Array]:
-    return meshes.spread(
-        mesh, lambda net, x: f(net, x, option), (meshes.WHOLE, meshes.BY_BOTH), meshes.BY_BOTH
-    )
-
-
-def in_batches(
-    mesh: Mesh,
-    f: Callable[..., Array],
-    network: Network,
-    images: Any,
-    option: Any,
-    rows: np.ndarray | None = None,
+def _in_batches(
+    mesh: Mesh, run: Callable[[Array], Array], images: Any, rows: np.ndarray, width: int
 ) -> Iterator[np.ndarray]:
-    """`f(network, images[rows], option)` a batch at a time, each shared among all devices."""
-    rows = np.arange(len(images)) if rows is None else rows
-    one = jax.ShapeDtypeStruct((1, *images.shape[1:]), images.dtype)
-    width = jax.eval_shape(lambda net, x: f(net, x, option), network, one).size
-    size = even_tile(len(rows), mesh.size * min(max(2**22 // width, 64), 4096))
-    network = meshes.replicate(mesh, network)
+    """`run(images[rows])` a batch at a time, if each image gives `width` values."""
+    size = even_tile(len(rows), mesh.size * min(max(2**22 // width, 64), 4096), mesh.size)
     for start in range(0, len(rows), size):
-        batch = meshes.scatter(mesh, images[np.resize(rows[start : start + size], size)])
-        yield meshes.to_host(mesh, _spread(mesh, f, option)(network, batch))[
-            : min(size, len(rows) - start)
-        ]
+        batch = meshes.deal(mesh, images[np.resize(rows[start : start + size], size)])
+        yield meshes.to_host(mesh, run(batch))[: min(size, len(rows) - start)]
+
+
+@functools.cache
+def _seer(mesh: Mesh) -> Callable[..., Array]:
+    def see(network: Network, x: Array) -> Array:
+        return whitened(network, x, len(network.layers) - 1)
+
+    return meshes.spread(mesh, see, (WHOLE, BY_BOTH), BY_BOTH)
+
+
+def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> np.ndarray:
+    """The images as a layer's filters see them: [n, positions, m]."""
+    index, _ = locate(network, name)
+    below, top = network.lowest(index), network.layers[index]
+    bare = below.stack(cells.cut_down(top, np.zeros((1, 1), np.int32)))
+    run = functools.partial(_seer(mesh), meshes.replicate(mesh, bare))
+    width = input_shape(below, top.field)[0] * top.filters.shape[1]
+    return np.concatenate(list(_in_batches(mesh, run, images, np.arange(len(images)), width)))
+
+
+@functools.cache
+def _encoder(mesh: Mesh, pool: bool) -> Callable[..., Array]:
+    def encode(below: Network, top: Layer, x: Array) -> Array:
+        maps = forward(below.stack(meshes.unwrap(top)), x, pool_last=pool)
+        return maps.reshape(len(x), -1, maps.shape[-1])
+
+    return meshes.spread(mesh, encode, (WHOLE, BY_MODEL, BY_DATA), PartitionSpec(DATA, None, MODEL))
+
+
+def encoded(
+    mesh: Mesh, network: Network, name: str | None, images: Any, rows: np.ndarray
+) -> Iterator[np.ndarray]:
+    """`encode(network, images[rows], name)` in batches; images and cells each take an axis."""
+    (index, pool), members = locate(network, name), cells.members_of(network, name)
+    below, top = network.lowest(index), network.layers[index]
+    given = meshes.replicate(mesh, below), cells.share_out(mesh, top, members)
+    width = input_shape(below, top.field)[0] * len(members)
+    run = functools.partial(_encoder(mesh, pool), *given)
+    for batch in _in_batches(mesh, run, images, rows, width):
+        yield np.ascontiguousarray(batch[:, :, : len(members)]).reshape(len(batch), -1)
 
 
 def decode_all(
@@ -88,9 +111,7 @@ def encode_to_file(
     decoded, usable = decode_all(manifest, Geometry(side, side, side, network.channels), monitor)
     names = out.with_suffix(".names.json")
     with monitor.stage("encoding", len(usable)) as tick, hosts.file_on_first(out) as file:
-        for index, batch in enumerate(
-            in_batches(mesh, encode, network, decoded.pixels, layer, usable)
-        ):
+        for index, batch in enumerate(encoded(mesh, network, layer, decoded.pixels, usable)):
             if index == 0:
                 write_header(file, np.float32, (len(usable), batch.shape[1]))
             file.write(batch.data)

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 
 from jfeat import network, whitening
-from jfeat.arrays import ceil_div, even_tile, map_tiles
+from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, shard_start
 from jfeat.devices import on_cpu, tile_values
 from jfeat.network import Field, Network
 from jfeat.training import mesh as meshes
 from jfeat.training.crops import Crops, Draws, cut
-from jfeat.training.mesh import BY_DATA, DATA, WHOLE
+from jfeat.training.mesh import BY_BOTH, BY_DATA, DATA, MODEL, WHOLE
 from jfeat.training.monitor import Tick
 from jfeat.training.rows import Batch, Rows, Sample
 from jfeat.training.spill import Spill
@@ -125,16 +125,22 @@ class Features(Rows):
 @functools.cache
 def _moment_steps(mesh: Mesh) -> tuple[Any, Any, Any]:
     def of_batch(x: Array, weights: Array) -> whitening.Moments:
+        """There is no dictionary yet, so the model axis takes a share of the rows too."""
+        share = ceil_div(len(x), mesh.shape[MODEL])
+        start, whole = shard_start(share, MODEL), share * mesh.shape[MODEL]
+        x, weights = (
+            lax.dynamic_slice_in_dim(pad_rows(a, whole), start, share) for a in (x, weights)
+        )
         with jax.named_scope("moments"):
             return meshes.wrap(whitening.moments(x, weights=weights))
 
     def close(local: whitening.Moments) -> whitening.Moments:
-        return whitening.merge_over(meshes.unwrap(local), DATA)
+        return whitening.merge_over(whitening.merge_over(meshes.unwrap(local), MODEL), DATA)
 
     return (
-        meshes.spread(mesh, of_batch, BY_DATA, BY_DATA),
+        meshes.spread(mesh, of_batch, BY_DATA, BY_BOTH),
         jax.jit(jax.vmap(whitening.merge), donate_argnums=0),
-        meshes.spread(mesh, close, BY_DATA, WHOLE),
+        meshes.spread(mesh, close, BY_BOTH, WHOLE),
     )
 
 

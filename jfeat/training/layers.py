@@ -115,12 +115,13 @@ def fit_layer(
                 search=search,
             )
     del rows
-    filters = meshes.replicate(mesh, state.filters)
+    whitener, filters = jax.device_get((state.whitener, state.filters))
+    del state
     with crops.monitor.stage(f"complex{number} grouping", 1):
         groups, figures = complex_cells.fit_groups(
             group_key, mesh, filters, config, f"complex{number}"
         )
-    whitener, filters, groups = jax.device_get((state.whitener, filters, groups))
+    groups = jax.device_get(groups)
     layer = make_layer(field_of(config), whitener, filters, groups, activation=config.activation)
     done("grouping", below.stack(layer), **figures)
     return layer

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jfeat.arrays import round_up
+from jfeat.arrays import ceil_div
 from jfeat.errors import InputError, require
 
 DATA, MODEL = "data", "model"
@@ -49,22 +49,24 @@ def make_mesh(shape: MeshLike = None) -> Mesh:
     return Mesh(devices, (DATA, MODEL), axis_types=(AxisType.Auto,) * 2)
 
 
-def local_shards(mesh: Mesh) -> list[int]:
-    """The positions on the data axis where this process has a device."""
-    return [i for i, row in enumerate(mesh.devices) if set(row) & set(mesh.local_devices)]
+def local_shards(mesh: Mesh, axis: str = DATA) -> list[int]:
+    """The positions on an axis where this process has a device."""
+    lines = mesh.devices if axis == DATA else mesh.devices.T
+    return [i for i, line in enumerate(lines) if set(line) & set(mesh.local_devices)]
 
 
-def shard_rows(mesh: Mesh, read: Callable[[int], Any]) -> Any:
-    """Arrays whose rows on data shard s are the host arrays `read(s)`, asked for local s only."""
+def shard_rows(mesh: Mesh, read: Callable[[int], Any], axis: str = DATA) -> Any:
+    """Arrays whose rows on shard s are the host arrays `read(s)`, asked for local s only."""
+    sharding = NamedSharding(mesh, PartitionSpec(axis))
     if mesh.size == 1:  # much quicker
-        return jax.device_put(read(0), NamedSharding(mesh, BY_DATA))
-    pieces = {shard: read(shard) for shard in local_shards(mesh)}
+        return jax.device_put(read(0), sharding)
+    pieces = {shard: read(shard) for shard in local_shards(mesh, axis)}
 
     def join(*arrays: np.ndarray) -> Array:
         held, (rows, *rest) = dict(zip(pieces, arrays, strict=True)), arrays[0].shape
         return jax.make_array_from_callback(
-            (rows * mesh.shape[DATA], *rest),
-            NamedSharding(mesh, BY_DATA),
+            (rows * mesh.shape[axis], *rest),
+            sharding,
             lambda index: held[((index and index[0].start) or 0) // rows],
         )
 
@@ -75,13 +77,14 @@ def padded(a: np.ndarray, rows: int) -> np.ndarray:
     return a if len(a) == rows else np.pad(a, [(0, rows - len(a))] + [(0, 0)] * (a.ndim - 1))
 
 
-def deal(mesh: Mesh, tree: Any, size: int) -> Any:
-    """Rows that every process holds, padded with zeros to `size` on each data shard."""
+def deal(mesh: Mesh, tree: Any, size: int | None = None, axis: str = DATA) -> Any:
+    """Rows that every process holds, padded with zeros to `size`, or to divide, on each shard."""
 
     def piece(a: np.ndarray, shard: int) -> np.ndarray:
-        return padded(a[shard * size : (shard + 1) * size], size)
+        rows = size or ceil_div(len(a), mesh.shape[axis])
+        return padded(a[shard * rows : (shard + 1) * rows], rows)
 
-    return shard_rows(mesh, lambda shard: jax.tree.map(lambda a: piece(a, shard), tree))
+    return shard_rows(mesh, lambda shard: jax.tree.map(lambda a: piece(a, shard), tree), axis)
 
 
 def replicate(mesh: Mesh, tree: Any) -> Any:
@@ -113,13 +116,6 @@ def spread(mesh: Any, f: Callable[..., Any], inputs: Any, outputs: Any, **jit: A
     return jax.jit(
         jax.shard_map(f, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False), **jit
     )
-
-
-def scatter(mesh: Mesh, rows: np.ndarray) -> Array:
-    """Share rows that every process holds among all devices, repeating some to make them divide."""
-    if len(rows) % mesh.size:
-        rows = np.resize(rows, (round_up(len(rows), mesh.size), *rows.shape[1:]))
-    return jax.make_array_from_callback(rows.shape, NamedSharding(mesh, BY_BOTH), rows.__getitem__)
 
 
 def wrap(tree: T) -> T:
