@@ -130,8 +130,7 @@ def test_a_slurm_job_stops_requeues_and_resumes(slurm, folder, tmp_path):
 
     def completed():
         state = subprocess.getoutput(f"scontrol show job {job}")
-        if "Restarts=1" in state and "PENDING" in state:  # skip the pause after a requeue
-            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+        # Slurm pauses after a requeue, and a job that is hurried does not always start.
         return "Restarts=1" in state and "COMPLETED" in state
 
     wait_for(completed)

@@ -26,11 +26,22 @@ LATEST = "latest.json"
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow
 
-    logging.getLogger("absl").setLevel(logging.ERROR)
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     return ocp.Checkpointer(
         ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
     )
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Orbax's threads log every step, and a traceback for each error that is raised anyway."""
+    log = logging.getLogger("absl")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 @contextlib.contextmanager
@@ -45,7 +56,7 @@ def _local(folder: epath.Path) -> Iterator[Path]:
 
 def save(folder: epath.Path, arrays: Arrays, description: dict[str, Any]) -> None:
     name = uuid.uuid4().hex[:12]
-    with _local(folder) as local:
+    with _local(folder) as local, _quiet():
         try:
             _checkpointer().save(local / name, arrays)
         except (ValueError, RuntimeError) as error:  # how TensorStore reports a failed write
@@ -67,7 +78,7 @@ def restore(folder: epath.Path) -> tuple[Arrays, dict[str, Any]] | None:
     if not (folder / LATEST).exists():
         return None
     latest = storage.read_json(folder / LATEST)
-    with _local(folder) as local:
+    with _local(folder) as local, _quiet():
         for file in latest["files"] if storage.is_remote(folder) else ():
             storage.write(local / file, (folder / file).read_bytes())
         return _checkpointer().restore(local / latest["name"]), latest["description"]
