@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -255,23 +256,30 @@ def select(
     )
 
 
-def pool_rows(members: Array, responses: Array) -> Array:
-    """`pool` with cells first, so that each lookup is a whole row: [k, n] -> [groups, n]."""
-    count, width = members.shape
-    block = even_tile(width, 8)
-    members = jnp.pad(members, ((0, 0), (0, -width % block)), constant_values=-1)
-    blocks = members.T.reshape(-1, block, count)
+def pool_rows(
+    members: Array, responses: Array, activate: Callable[[Array], Array] = lambda a: a
+) -> Array:
+    """`pool` of `activate(responses)` with cells first, so that each lookup is a whole row.
 
-    def widen(best: Array, block: Array) -> tuple[Array, None]:
-        def take() -> Array:
+    [k, n] -> [groups, n]. Groups come in order of size, so a few at a time waste few lookups.
+    """
+    block = even_tile(members.shape[1], 8)
+    members = jnp.pad(members, ((0, 0), (0, -members.shape[1] % block)), constant_values=-1)
+
+    def of_some(members: Array) -> Array:
+        def take(block: Array) -> Array:
             cells = jnp.where(block < 0, members[None, :, 0], block)
-            return functools.reduce(
-                jnp.maximum, [responses.at[c].get(mode="promise_in_bounds") for c in cells], best
-            )
+            found = [activate(responses.at[c].get(mode="promise_in_bounds")) for c in cells]
+            return functools.reduce(jnp.maximum, found)
 
-        return lax.cond((block[0] >= 0).any(), take, lambda: best), None
+        def widen(best: Array, block: Array) -> tuple[Array, None]:
+            wider = lambda: jnp.maximum(best, take(block))  # noqa: E731
+            return lax.cond((block[0] >= 0).any(), wider, lambda: best), None
 
-    return lax.scan(widen, responses[members[:, 0]], blocks)[0]
+        blocks = members.T.reshape(-1, block, len(members))
+        return lax.scan(widen, take(blocks[0]), blocks[1:])[0]
+
+    return map_tiles(of_some, members, max(len(members) // 8, 16) if on_cpu() else len(members))
 
 
 @jax.jit

@@ -123,9 +123,12 @@ def _responder(layer: Layer, pool: bool) -> Any:
     def respond(maps: Array) -> Array:
         x = inputs(layer.field, maps).reshape(-1, d)
         x = x - layer.whitener.mean[None] if folded else whitening.apply(layer.whitener, x)
-        a = activate(layer, matmul(filters, x.T) if pool else matmul(x, filters.T))
+        if pool:
+            a = grouping.pool_rows(members, matmul(filters, x.T), lambda a: activate(layer, a)).T
+        else:
+            a = activate(layer, matmul(x, filters.T))
         side = patches.positions(maps.shape[1], size=layer.field.size, stride=layer.field.stride)
-        return (grouping.pool_rows(members, a).T if pool else a).reshape(len(maps), side, side, -1)
+        return a.reshape(len(maps), side, side, -1)
 
     return respond
 

@@ -40,37 +40,49 @@ class Store(NamedTuple):
         return self.pixels[row, :h, :w] if h <= w else self.pixels[row, :w, :h].swapaxes(0, 1)
 
 
-_Decoded = list[tuple[int, tuple[np.ndarray, bool] | str]]
+# An image's number, with its (h, w, checksum, whether it grew) or why it could not be used.
+_Decoded = list[tuple[int, tuple[int, int, int, bool] | str]]
 
 
-def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry) -> _Decoded:
+def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry, folder: Path) -> _Decoded:
+    """Decode some images straight into their rows of the store."""
     warnings.filterwarnings("ignore", module="PIL")  # about metadata that is not used
+    canvas = np.zeros((geometry.short, geometry.long, geometry.channels), np.uint8)
+    row_of = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
     done: _Decoded = []
-    for number, raw in job:
-        try:
-            done.append(
-                (
-                    offset + number,
-                    str(raw) if isinstance(raw, Exception) else thumbnail(raw, geometry),
-                )
-            )
-        except Exception as error:  # decoders raise many kinds
-            done.append((offset + number, reason(error)))
+    with open(folder / "pixels", "r+b", buffering=0) as file:
+        for number, raw in job:
+            try:
+                if isinstance(raw, Exception):
+                    raise raw
+                pixels, grew = thumbnail(raw, geometry)
+            except Exception as error:  # decoders raise many kinds
+                done.append((offset + number, reason(error)))
+                continue
+            h, w = pixels.shape[:2]
+            canvas[:] = 0
+            lying = pixels if h <= w else pixels.swapaxes(0, 1)
+            canvas[: min(h, w), : max(h, w)] = np.atleast_3d(lying)
+            at = int(row_of[offset + number]) * canvas.nbytes
+            if os.pwrite(file.fileno(), canvas.data, at) < canvas.nbytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
+            done.append((offset + number, (h, w, zlib.crc32(canvas.data), grew)))
     return done
 
 
-def _decode(manifest: Manifest, numbers: np.ndarray, geometry: Geometry) -> Iterator[_Decoded]:
-    prefer = "processes" if len(numbers) >= _WORTH_PROCESSES else "threads"
-    # Idle workers hold memory, and keep a `multiprocessing` child from ending.
+def _decode(
+    manifest: Manifest, numbers: np.ndarray, geometry: Geometry, folder: Path
+) -> Iterator[_Decoded]:
     pool = joblib.Parallel(
         -1,
-        prefer=prefer,
+        prefer="processes" if len(numbers) >= _WORTH_PROCESSES else "threads",
         return_as="generator_unordered",
         batch_size=1,
         max_nbytes=None,
-        idle_worker_timeout=5,
+        idle_worker_timeout=5,  # they hold memory, and keep a `multiprocessing` child from ending
     )
-    return pool(joblib.delayed(_decode_job)(*job, geometry) for job in manifest.jobs(numbers))
+    work = joblib.delayed(_decode_job)
+    return pool(work(*job, geometry, folder) for job in manifest.jobs(numbers))
 
 
 def _write(
@@ -80,8 +92,8 @@ def _write(
     geometry: Geometry,
     tick: Callable[[int], object],
 ) -> None:
-    canvas = np.zeros((geometry.short, geometry.long, geometry.channels), np.uint8)
-    needed, free = len(numbers) * canvas.nbytes, shutil.disk_usage(folder).free
+    needed = len(numbers) * geometry.short * geometry.long * geometry.channels
+    free = shutil.disk_usage(folder).free
     require(
         needed < free,
         f"the thumbnails need {needed / 1e9:.1f} GB and {folder.parent} has {free / 1e9:.1f} GB "
@@ -89,27 +101,21 @@ def _write(
         "set JFEAT_CACHE to a folder on a larger disk",
     )
     table = np.zeros((len(numbers), 3), np.int64)  # h, w, checksum
-    row_of = np.full(len(manifest), -1)
+    row_of = np.full(len(manifest), -1, np.int64)
     row_of[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
+    row_of.tofile(folder / "rows")
     faults, enlarged = [], 0
     with open(folder / "pixels", "wb", buffering=0) as file:
         file.truncate(max(needed, 1))
-        for done in _decode(manifest, np.sort(numbers[numbers >= 0]), geometry):
+        for done in _decode(manifest, np.sort(numbers[numbers >= 0]), geometry, folder):
             for number, result in done:
                 if isinstance(result, str):
                     faults.append((manifest.names[number], result))
-                    continue
-                (pixels, grew), row = result, row_of[number]
-                h, w = pixels.shape[:2]
-                canvas[:] = 0
-                canvas[: min(h, w), : max(h, w)] = np.atleast_3d(
-                    pixels if h <= w else pixels.swapaxes(0, 1)
-                )
-                if os.pwrite(file.fileno(), canvas.data, row * canvas.nbytes) < canvas.nbytes:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
-                table[row], enlarged = (h, w, zlib.crc32(canvas.data)), enlarged + grew
+                else:
+                    table[row_of[number]], enlarged = result[:3], enlarged + result[3]
             tick(len(done))
         os.fsync(file.fileno())
+    (folder / "rows").unlink()
     np.save(folder / "table.npy", table)
     (folder / "notes.json").write_text(json.dumps({"enlarged": enlarged, "faults": sorted(faults)}))
 
@@ -150,7 +156,7 @@ def decode(
         if time.time() - int(old.name.split("-")[1]) > 24 * 3600:
             shutil.rmtree(old, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"partial-{int(time.time())}-", dir=root) as scratch:
-        folder = Path(scratch) / "store"
+        folder = Path(scratch).absolute() / "store"
         folder.mkdir()
         _write(folder, manifest, numbers, geometry, tick)
         store = _read(folder, geometry)  # the mapping outlives the file's name
