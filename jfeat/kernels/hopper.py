@@ -95,146 +95,175 @@ def _fold_plain(
     return best, where + first
 
 
+class _Plan:
+    """The sizes of one search."""
+
+    def __init__(self, book: Codebook, rows: Array) -> None:
+        (n, d), size = rows.shape, rows.dtype.itemsize
+        self.t = t = tiling(d * size)
+        self.span, self.groups, self.together = _spans(book.k, t)
+        self.height, self.depth = t.workers * ROWS, t.depth // size
+        self.padded = round_up(n, self.height * t.cluster)
+        self.tiles, self.steps = self.span // t.columns, d // self.depth
+        free = SHARED_BYTES - t.resident * self.height * d * size
+        slot_bytes = (t.columns + (not t.resident) * self.height) * t.depth
+        self.stages = min(t.stages, free // slot_bytes, self.tiles * self.steps)
+        self.integer, self.biased = rows.dtype == jnp.int8, book.bias is not None
+        self.packed = self.integer and not self.biased and d <= PACKABLE
+        self.absolute = book.absolute
+        self.shared = "pair" if t.cluster > 1 else None
+
+
+class _Refs(NamedTuple):
+    """The kernel's inputs, outputs and scratch, in the order that it gets them."""
+
+    x: Any
+    codes: Any
+    scale: Any
+    bias: Any
+    labels: Any
+    scores: Any
+    x_ring: Any
+    code_ring: Any
+    x_ready: Any  # resident rows have arrived
+    ready: Any  # a slot is full
+    spent: Any  # every worker has finished with a slot
+
+
+def _copy(p: _Plan, r: _Refs, part: Array, own_rows: Any) -> None:
+    """The warpgroup that keeps the ring full."""
+    plgpu.set_max_registers(24, action="decrease")
+    for j in range(p.steps * p.t.resident):
+        source = r.x.at[own_rows, pl.ds(j * p.depth, p.depth)]
+        plgpu.copy_gmem_to_smem(source, r.x_ring.at[j], r.x_ready)
+
+    @pl.loop(0, p.tiles * p.steps)
+    def _(i: Array) -> None:
+        slot, cut = lax.rem(i, p.stages), pl.ds(lax.rem(i, p.steps) * p.depth, p.depth)
+        tile = pl.ds(part * p.span + lax.div(i, p.steps) * p.t.columns, p.t.columns)
+        pl.when(i >= p.stages)(lambda: plgpu.barrier_wait(r.spent.at[slot]))
+        plgpu.copy_gmem_to_smem(
+            r.codes.at[tile, cut], r.code_ring.at[slot], r.ready.at[slot], collective_axes=p.shared
+        )
+        if not p.t.resident:
+            plgpu.copy_gmem_to_smem(r.x.at[own_rows, cut], r.x_ring.at[slot], r.ready.at[slot])
+
+    for slot in range(p.stages):
+        plgpu.barrier_wait(r.spent.at[slot])
+
+
+def _dots(p: _Plan, r: _Refs, group: Array, tile: Array, acc: Any) -> Array:
+    """A worker's rows times one tile of centroids."""
+
+    def release(j: Array | int) -> None:
+        plgpu.barrier_arrive(r.spent.at[lax.rem(tile * p.steps + j, p.stages)])
+
+    def step(j: Array | int) -> None:
+        slot = lax.rem(tile * p.steps + j, p.stages)
+        plgpu.barrier_wait(r.ready.at[slot])
+        left = r.x_ring.at[j if p.t.resident else slot, pl.ds(group * ROWS, ROWS)]
+        plgpu.wgmma(acc, left, r.code_ring.at[slot].transpose((1, 0)))
+
+    step(0)
+
+    @pl.loop(1, p.steps, unroll=p.steps <= 4)
+    def _(j: Array) -> None:
+        step(j)
+        plgpu.wgmma_wait(1)
+        release(j - 1)
+
+    done = acc[...]
+    release(p.steps - 1)
+    return done
+
+
+def _vector(ref: Any, axis: int) -> Array:
+    values = plgpu.load(ref, *_WHOLE, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return lax.broadcast_in_dim(values, (ROWS, LANES), (axis,))
+
+
+def _multiply(p: _Plan, r: _Refs, group: Array, part: Array, block: Array) -> None:
+    """A warpgroup that finds the best of a span for its 64 rows."""
+    t, at_launch = p.t, 512 // (p.t.workers + 1) // 8 * 8
+    registers = (at_launch * (t.workers + 1) - 24) // t.workers // 8 * 8
+    plgpu.set_max_registers(registers, action="increase")
+    mine = pl.ds(block * p.height + group * ROWS, ROWS)
+    row_factor = _vector(r.scale.at[mine], 0) if p.biased else None
+
+    def visit(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        kind = plgpu.ACC((ROWS, t.columns), jnp.int32 if p.integer else jnp.float32)
+        raw = pl.run_scoped(functools.partial(_dots, p, r, group, tile), kind)
+        slices = []
+        for j in range(0, t.columns, LANES):
+            s = raw[:, j : j + LANES]
+            s = s if p.packed else s.astype(jnp.float32)
+            if p.biased:
+                at = part * p.span + tile * t.columns + j
+                s = s * row_factor + _vector(r.bias.at[pl.ds(at, LANES)], 1)
+            slices.append(jnp.abs(s) if p.absolute else s)
+        return (_fold_packed if p.packed else _fold_plain)(slices, tile * len(slices), *carry)
+
+    if t.resident:
+        plgpu.barrier_wait(r.x_ready)
+    worst = _full(-(2**31), jnp.int32) if p.packed else _full(-jnp.inf, jnp.float32)
+    best, where = lax.fori_loop(0, p.tiles, visit, (worst, _full(0, jnp.int32)))
+    lane = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 1, layout=plgpu.Layout.WGMMA)
+    top = best.max(axis=1)
+    tied = best == lax.broadcast_in_dim(top, best.shape, (0,))
+    r.labels[part, mine] = -jnp.where(tied, -(where * LANES + lane), -p.span).max(axis=1)
+    r.scores[part, mine] = top.astype(jnp.float32) * (2.0**-SLICE_BITS if p.packed else 1.0)
+
+
+def _scratch(p: _Plan, dtype: Any) -> list[Any]:
+    swizzle = (plgpu.TilingTransform((8, p.depth)), plgpu.SwizzleTransform(p.t.depth))  # type: ignore[abstract]
+    consumed: dict[str, Any] = {"num_arrivals": p.t.workers, "num_barriers": p.stages}
+    row_slots = p.steps if p.t.resident else p.stages
+    return [
+        plgpu.SMEM((row_slots, p.height, p.depth), dtype, transforms=swizzle),
+        plgpu.SMEM((p.stages, p.t.columns, p.depth), dtype, transforms=swizzle),
+        plgpu.Barrier(num_arrivals=p.steps),
+        plgpu.Barrier(num_arrivals=1 if p.t.resident else 2, num_barriers=p.stages),
+        plgpu.ClusterBarrier(collective_axes=(p.shared,), **consumed)
+        if p.shared
+        else plgpu.Barrier(**consumed),
+    ]
+
+
 def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
     rows = _pad_depth(rows)
-    (n, d), size = rows.shape, rows.dtype.itemsize
-    t = tiling(d * size)
-    span, groups, together = _spans(book.k, t)
-    height, depth = t.workers * ROWS, t.depth // size
-    padded = round_up(n, height * t.cluster)
-    tiles, steps = span // t.columns, d // depth
-    free = SHARED_BYTES - t.resident * height * d * size
-    slot_bytes = (t.columns + (not t.resident) * height) * t.depth
-    stages = min(t.stages, free // slot_bytes, tiles * steps)
-    integer, biased = rows.dtype == jnp.int8, book.bias is not None
-    packed = integer and not biased and d <= PACKABLE
-    shared = "pair" if t.cluster > 1 else None
+    p, n = _Plan(book, rows), len(rows)
 
-    def body(
-        x: Any, codes: Any, scale: Any, bias: Any, labels: Any, scores: Any, *scratch: Any
-    ) -> None:
-        x_ring, code_ring, x_ready, ready, spent = scratch
-        group = lax.axis_index("worker")
-        part = lax.axis_index("group") * together + lax.rem(lax.axis_index("block"), together)
-        block = lax.div(lax.axis_index("block"), together) * t.cluster
-        block += lax.axis_index("pair") if shared else 0
-        own_rows = pl.ds(block * height, height)
+    def body(*refs: Any) -> None:
+        r, group = _Refs(*refs), lax.axis_index("worker")
+        part = lax.axis_index("group") * p.together + lax.rem(lax.axis_index("block"), p.together)
+        block = lax.div(lax.axis_index("block"), p.together) * p.t.cluster
+        block += lax.axis_index("pair") if p.shared else 0
+        own_rows = pl.ds(block * p.height, p.height)
+        pl.when(group == p.t.workers)(lambda: _copy(p, r, part, own_rows))
+        pl.when(group < p.t.workers)(lambda: _multiply(p, r, group, part, block))
 
-        @pl.when(group == t.workers)
-        def copy() -> None:
-            plgpu.set_max_registers(24, action="decrease")
-            for j in range(steps * t.resident):
-                plgpu.copy_gmem_to_smem(
-                    x.at[own_rows, pl.ds(j * depth, depth)], x_ring.at[j], x_ready
-                )
-
-            @pl.loop(0, tiles * steps)
-            def _(i: Array) -> None:
-                slot, cut = lax.rem(i, stages), pl.ds(lax.rem(i, steps) * depth, depth)
-                tile = pl.ds(part * span + lax.div(i, steps) * t.columns, t.columns)
-                pl.when(i >= stages)(lambda: plgpu.barrier_wait(spent.at[slot]))
-                plgpu.copy_gmem_to_smem(
-                    codes.at[tile, cut], code_ring.at[slot], ready.at[slot], collective_axes=shared
-                )
-                if not t.resident:
-                    plgpu.copy_gmem_to_smem(x.at[own_rows, cut], x_ring.at[slot], ready.at[slot])
-
-            for slot in range(stages):
-                plgpu.barrier_wait(spent.at[slot])
-
-        @pl.when(group < t.workers)
-        def multiply() -> None:
-            at_launch = 512 // (t.workers + 1) // 8 * 8
-            registers = (at_launch * (t.workers + 1) - 24) // t.workers // 8 * 8
-            plgpu.set_max_registers(registers, action="increase")
-            mine = pl.ds(block * height + group * ROWS, ROWS)
-
-            def vector(ref: Any, axis: int) -> Array:
-                layout = plgpu.Layout.WGMMA.reduce(1 - axis)
-                values = plgpu.load(ref, *_WHOLE, layout=layout, optimized=False)
-                return lax.broadcast_in_dim(values, (ROWS, LANES), (axis,))
-
-            def dots(tile: Array, acc: Any) -> Array:
-                def release(j: Array | int) -> None:
-                    plgpu.barrier_arrive(spent.at[lax.rem(tile * steps + j, stages)])
-
-                def step(j: Array | int) -> None:
-                    slot = lax.rem(tile * steps + j, stages)
-                    plgpu.barrier_wait(ready.at[slot])
-                    left = x_ring.at[j if t.resident else slot, pl.ds(group * ROWS, ROWS)]
-                    plgpu.wgmma(acc, left, code_ring.at[slot].transpose((1, 0)))
-
-                step(0)
-
-                @pl.loop(1, steps, unroll=steps <= 4)
-                def _(j: Array) -> None:
-                    step(j)
-                    plgpu.wgmma_wait(1)
-                    release(j - 1)
-
-                done = acc[...]
-                release(steps - 1)
-                return done
-
-            def visit(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                kind = plgpu.ACC((ROWS, t.columns), jnp.int32 if integer else jnp.float32)
-                raw = pl.run_scoped(functools.partial(dots, tile), kind)
-                slices = []
-                for j in range(0, t.columns, LANES):
-                    s = raw[:, j : j + LANES]
-                    s = s if packed else s.astype(jnp.float32)
-                    if biased:
-                        at = part * span + tile * t.columns + j
-                        s = s * row_factor + vector(bias.at[pl.ds(at, LANES)], 1)
-                    slices.append(jnp.abs(s) if book.absolute else s)
-                fold = _fold_packed if packed else _fold_plain
-                return fold(slices, tile * len(slices), *carry)
-
-            row_factor = vector(scale.at[mine], 0) if biased else None
-            if t.resident:
-                plgpu.barrier_wait(x_ready)
-            worst = _full(-(2**31), jnp.int32) if packed else _full(-jnp.inf, jnp.float32)
-            best, where = lax.fori_loop(0, tiles, visit, (worst, _full(0, jnp.int32)))
-            lane = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 1, layout=plgpu.Layout.WGMMA)
-            top = best.max(axis=1)
-            tied = best == lax.broadcast_in_dim(top, best.shape, (0,))
-            labels[part, mine] = -jnp.where(tied, -(where * LANES + lane), -span).max(axis=1)
-            scores[part, mine] = top.astype(jnp.float32) * (2.0**-SLICE_BITS if packed else 1.0)
-
-    swizzle = (plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(t.depth))  # type: ignore[abstract]
-    consumed: dict[str, Any] = {"num_arrivals": t.workers, "num_barriers": stages}
+    shape, varying = (p.groups * p.together, p.padded), varying_axes((rows, book))
+    blocks = p.padded // (p.height * p.t.cluster) * p.together
     found = plgpu.kernel(
         body,
         out_type=[
-            jax.ShapeDtypeStruct(
-                (groups * together, padded), kind, manual_axis_type=varying_axes((rows, book))
-            )
+            jax.ShapeDtypeStruct(shape, kind, manual_axis_type=varying)
             for kind in (jnp.int32, jnp.float32)
         ],
-        scratch_types=[
-            plgpu.SMEM(
-                (steps if t.resident else stages, height, depth), rows.dtype, transforms=swizzle
-            ),
-            plgpu.SMEM((stages, t.columns, depth), rows.dtype, transforms=swizzle),
-            plgpu.Barrier(num_arrivals=steps),
-            plgpu.Barrier(num_arrivals=1 if t.resident else 2, num_barriers=stages),
-            plgpu.ClusterBarrier(collective_axes=(shared,), **consumed)
-            if shared
-            else plgpu.Barrier(**consumed),
-        ],
-        grid=(groups, padded // (height * t.cluster) * together),  # only the last may be long
+        scratch_types=_scratch(p, rows.dtype),
+        grid=(p.groups, blocks),  # only the last may be long
         grid_names=("group", "block"),
-        cluster=(t.cluster,) if shared else (),
-        cluster_names=(shared,) if shared else (),
-        num_threads=t.workers + 1,
+        cluster=(p.t.cluster,) if p.shared else (),
+        cluster_names=(p.shared,) if p.shared else (),
+        num_threads=p.t.workers + 1,
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
         ),
     )(
-        pad_rows(rows, padded),
+        pad_rows(rows, p.padded),
         book.codes,
-        pad_rows(row_scale, padded),
-        book.bias if biased else row_scale,
+        pad_rows(row_scale, p.padded),
+        book.bias if p.biased else row_scale,
     )
-    return best_of_blocks(Match(found[0][:, :n, None], found[1][:, :n, None]), span)
+    return best_of_blocks(Match(found[0][:, :n, None], found[1][:, :n, None]), p.span)

@@ -139,7 +139,7 @@ def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Mat
             rows, row_scale = tile
 
             def score(dots: Array, seats: slice | Array) -> Array:
-                if bias is None:
+                if bias is None:  # an integer |dot| here disagreed with the Hopper kernel on a GPU
                     return jnp.abs(dots.astype(jnp.float32)) if book.absolute else dots
                 dots = dots.astype(jnp.float32) * row_scale[None]
                 return dots + (bias[seats, None] if isinstance(seats, slice) else bias[seats])

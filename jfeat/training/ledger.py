@@ -160,8 +160,6 @@ class Ledger:
         else:
             self._peaks[:] = 0
             total = self._afresh(centroids, choice, tick)
-        self._kept, self._peaks = (
-            (total, centroids),
-            np.maximum(self._peaks, self._sizes(total, choice)),
-        )
+        self._kept = total, centroids
+        self._peaks = np.maximum(self._peaks, self._sizes(total, choice))
         return total

@@ -134,11 +134,18 @@ def _fits_device(x: np.ndarray, dtype: Any) -> bool:
     return x.dtype == dtype and x.flags.c_contiguous and x.ctypes.data % ALIGNMENT == 0
 
 
-def _gather(part: Any, at: np.ndarray) -> np.ndarray:
-    part = part[:]
-    if not part.flags.c_contiguous:  # `take` would copy the whole array first
-        return part[at]
-    return np.take(part, at, 0, _aligned((len(at), part.shape[1]), part.dtype), "clip")
+def _gather(part: Any, at: np.ndarray) -> list[np.ndarray]:
+    """The rows `at` of an array, or of a file, which is mapped a window at a time."""
+
+    def take(array: np.ndarray, at: np.ndarray) -> np.ndarray:
+        if not array.flags.c_contiguous:  # `take` would copy the whole array first
+            return array[at]
+        return np.take(array, at, 0, _aligned((len(at), array.shape[1]), array.dtype), "clip")
+
+    if not isinstance(part, NpyFile):
+        return [take(np.asarray(part), at)]
+    windows = at * (part.shape[1] * part.dtype.itemsize) // 2**27
+    return [take(part[:], some) for some in np.split(at, np.flatnonzero(np.diff(windows)) + 1)]
 
 
 class HostRows(Indexed):
@@ -201,7 +208,8 @@ class HostRows(Indexed):
 
     def _pieces(self, at: np.ndarray) -> list[np.ndarray]:
         groups = np.split(at, np.searchsorted(at, self.starts[1:-1]))
-        return [_gather(self.parts[i], g - self.starts[i]) for i, g in enumerate(groups) if len(g)]
+        found = (_gather(self.parts[i], g - self.starts[i]) for i, g in enumerate(groups) if len(g))
+        return [piece for pieces in found for piece in pieces]
 
     def pick(self, at: np.ndarray) -> Batch:
         """A batch of the rows with these increasing numbers, on a mesh of one device."""

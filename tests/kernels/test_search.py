@@ -64,7 +64,7 @@ def test_every_kernel_finds_the_first_best_on_ragged_shapes(kernel, n, d, k, met
 
 
 @pytest.mark.parametrize("k", [33, 1000, 20_001])
-def test_runners_up_are_close_to_the_best(k):
+def test_runners_up_are_the_true_ones(k):
     x, centroids = normal(200, 8), normal(k, 8, seed=1)
     found = jax.jit(
         lambda c, x: kernels.search(
@@ -72,8 +72,9 @@ def test_runners_up_are_close_to_the_best(k):
         )
     )(centroids, x)
     order = np.argsort(-expected(centroids, x, "distance"), axis=1)
+    padded = (order[:, :4] == 0).any(axis=1)  # copies of centroid 0 may follow it
+    np.testing.assert_array_equal(found.labels[~padded], order[~padded, :4])
     np.testing.assert_array_equal(found.labels[:, 0], order[:, 0])
-    assert np.mean(found.labels[:, 1] == order[:, 1]) > 0.85
 
 
 @four_devices

@@ -86,6 +86,15 @@ def test_separate_clusters_end_in_the_float32_minimum(seed):
     np.testing.assert_allclose(default.objective, exact.objective, rtol=2e-4)
 
 
+def test_scattered_rows_of_a_large_file_are_read_in_order(tmp_path):
+    file = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.float32, (100_000, 1024))
+    at = np.array([0, 32_767, 32_768, 70_000, 99_999])
+    file[at] = normal(5, 1024)
+    file.flush()
+    found = rows.rows_of(tmp_path / "a.npy", None, jfeat.make_mesh("1x1")).take(at)
+    np.testing.assert_array_equal(found, normal(5, 1024))
+
+
 def test_rows_from_a_pca_are_searched_on_their_first_columns():
     x = normal(6000, 1024) / (1 + np.arange(1024, dtype=np.float32)) ** 0.6
     default, exact = (
