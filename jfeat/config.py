@@ -67,7 +67,7 @@ SECOND_LAYER = LayerConfig(
     activation="linear",
     groups=128,
     tau_quantile=0.95,
-    delta=1.45,
+    delta=1.4,
     overlap=0.8,
     min_members=3,
 )

@@ -23,6 +23,8 @@ CONFIG, METRICS, SKIPPED, CHECKPOINTS = (
     "checkpoints",
 )
 
+VERSION = 2  # of config.json, which had no number at first
+
 Metrics = list[dict[str, Any]]
 
 
@@ -73,6 +75,13 @@ class Run:
             f"{self.path} holds another run: {'; '.join(sorted(differences))}. Choose a new --out",
         )
 
+    def as_begun(self, config: Config) -> Config:
+        """`config`, with a default that has changed since this run began put back."""
+        if not self._has(CONFIG) or "version" in self.about():
+            return config
+        deltas = [[layer.delta for layer in c.layers[1:2]] for c in (self.config(), config)]
+        return config.with_layer(1, delta=1.45) if deltas == [[1.45], [1.4]] else config
+
     def check(self, config: Config, reused: dict[str, Any] | None) -> None:
         """Refuse a folder that cannot be written or that holds something else."""
         if self._has(CONFIG):
@@ -95,6 +104,7 @@ class Run:
             self._refuse([differ] if old["checksum"] != crops.checksum else [])
             return
         about = {
+            "version": VERSION,
             "config": dataclasses.asdict(config),
             "data": data,
             "reused": reused,

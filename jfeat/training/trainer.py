@@ -86,6 +86,9 @@ def train(
         network, reused = _reusable(reuse, config)
     run = None if out is None else Run(out, tensorboard=tensorboard)
     if run:
+        given, config = config, run.as_begun(config)
+        if config != given:
+            log.warning("%s began under other defaults, and keeps the settings that it has", out)
         run.check(config, reused)
 
     with contextlib.ExitStack() as stack:
