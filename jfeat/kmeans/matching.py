@@ -5,13 +5,12 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jfeat import kernels
 from jfeat.arrays import axis_size, inverse_norm, map_tiles, own_rows, round_up, take_rows, unit
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
-from jfeat.kernels.portable import product
 
 Objective = Literal["gain-shape", "spherical", "euclidean"]
 
@@ -122,7 +121,8 @@ def prepare(
 def _along(basis: Array | None, x: Array) -> Array:
     if basis is None:
         return x
-    return product(x.astype(jnp.bfloat16), basis.T.astype(jnp.bfloat16))
+    x, basis = x.astype(jnp.bfloat16), basis.astype(jnp.bfloat16)
+    return jnp.matmul(x, basis, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
 def candidates(

@@ -93,6 +93,19 @@ def test_a_resumed_run_equals_an_uninterrupted_one(folder, run, tmp_path, monkey
     assert objectives(tmp_path) == objectives(run)
 
 
+def test_a_run_that_began_with_the_first_defaults_resumes_with_them(folder, tmp_path, monkeypatch):
+    first = TINY.with_layer(1, delta=1.45)
+    crash_after(monkeypatch, 3)
+    with pytest.raises(CrashError):
+        train(folder, first, out=tmp_path)
+    with pytest.raises(InputError, match=r"delta is 1\.45"):  # chosen, since it has a version
+        train(folder, out=tmp_path)
+    about = json.loads((tmp_path / "config.json").read_text())
+    del about["version"]
+    (tmp_path / "config.json").write_text(json.dumps(about))
+    assert_same(train(folder, out=tmp_path), train(folder, first))
+
+
 def test_resuming_amid_shortlists(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(screening, "WORTHWHILE", 0)
     config = jfeat.Config(layers=TINY.layers[:1]).with_layer(0, cells=300, iterations=9)
