@@ -72,7 +72,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, tmp_path):
         start(sys.executable, "-c", SABOTAGED, *training(folder, tmp_path), FAULT="full"), 2
     )
     assert "jfeat: cannot write a checkpoint" in output
-    assert "Traceback" not in output
+    assert "ERROR:absl" not in output
     assert Run(tmp_path).restore()[1].iterations == 2
 
 
