@@ -74,6 +74,8 @@ def main(
                 label=f"best {kind} cell",
             )
         panel.set(xlabel=label, xscale="linear" if axis == "share" else "log", ylim=(0.4, 1))
+        panel.set_xticks(values, [f"{v:.0%}" if axis == "share" else f"{v:,}" for v in values])
+        panel.minorticks_off()
     panels[0].set(ylabel="average precision")
     panels[0].legend(frameon=False)
     pictures.save(figure, f"{out}/emergence.png")
