@@ -45,7 +45,7 @@ def measure(shape: str, mode: Mode, n: int, k: int, d: int, iterations: int) -> 
     how = clustering.Learner("gain-shape", precision="int8")  # every iteration does the same work
     clock = [time.perf_counter()]
     for step in clustering.iterate(
-        jax.random.key(0), x, start, how, range(iterations + 1), lambda: None
+        jax.random.key(0), x, start, how, range(iterations + 1), lambda *_: None
     ):
         step.centroids.block_until_ready()
         clock.append(time.perf_counter())

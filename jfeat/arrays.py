@@ -23,6 +23,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def power_of_two(most: int) -> int:
+    """The largest one up to `most`. Such tiles nest, and leave no ragged end to compile."""
+    return 1 << (most.bit_length() - 1)
+
+
 def even_tile(n: int, most: int, multiple: int = 1) -> int:
     """The size that covers `n` in as few tiles as `most` would, with the least waste."""
     return round_up(ceil_div(n, ceil_div(n, max(most, 1))), multiple)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat.arrays import best_over, pmax
-from jfeat.kernels.types import Codebook, Kernel, Match, Metric, Precision
+from jfeat.kernels.types import Codebook, Kernel, Match, Metric, Precision, Rounded
 
 __all__ = [
     "Codebook",
@@ -17,8 +17,10 @@ __all__ = [
     "Match",
     "Metric",
     "Precision",
+    "Rounded",
     "default_kernel",
     "prepare",
+    "round_rows",
     "search",
 ]
 
@@ -74,13 +76,20 @@ def prepare(
     return _module(kernel).arrange(book)
 
 
-def search(book: Codebook, x: Array, *, count: int = 1, model_axis: str | None = None) -> Match:
-    """The best centroid of each float32 row [n, d]; ties go to the lowest index.
+def round_rows(x: Array, dtype: Any) -> Rounded:
+    """Round float32 rows [n, d] once, for any number of searches."""
+    return Rounded(*_round(x, dtype, jnp.max(jnp.abs(x), axis=1)))
+
+
+def search(
+    book: Codebook, x: Array | Rounded, *, count: int = 1, model_axis: str | None = None
+) -> Match:
+    """The best centroid of each row [n, d]; ties go to the lowest index.
 
     Scores only order the centroids of one row. Over `model_axis`, labels count across shards.
     The portable kernel, on a whole codebook, can add `count - 1` runners-up.
     """
-    rows, row_scale = _round(x, book.codes.dtype, jnp.max(jnp.abs(x), axis=1))
+    rows, row_scale = x if isinstance(x, Rounded) else round_rows(x, book.codes.dtype)
     more = {"count": count} if count > 1 else {}
     labels, scores = _module(book.kernel).search(book, rows, row_scale * book.scale, **more)
     labels = jnp.where(labels < book.k, labels, 0)  # padding copies centroid 0

@@ -15,13 +15,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, round_up
+from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, power_of_two, round_up
 from jfeat.devices import on_cpu, tile_values
-from jfeat.kernels.types import Codebook, Match
+from jfeat.kernels.types import Codebook, Match, Rounded
 
 FOLD = 8
 FINALISTS = 32  # at most
 BLOCK = 8192  # centroids scored at once
+NARROW = 4  # rows this narrow are multiplied value by value, within the first round
+
+Seats = slice | Array  # the same centroids for every row, or [m, n] of them
+Scorer = Callable[[Seats], Array]
 
 
 def _folds(k: int) -> list[int]:
@@ -61,30 +65,49 @@ def _pick(entries: Array, at: Array) -> Array:
     return jnp.take_along_axis(entries, at, axis=0, mode="promise_in_bounds")
 
 
-def tournament(
-    raw: Array, score: Callable[[Array, slice | Array], Array] = lambda raw, _: raw, count: int = 1
-) -> Match:
-    """The `count` best [n, count] in each column of `score(raw[seats], seats)`, for raw [k, n].
+def best_few(scores: Array, count: int, group: int = 64) -> Array:
+    """The places [count, n] of `leaders`, looked for only in the groups with the best maxima."""
+    k, n = scores.shape
+    if k < 16 * count * group:
+        return leaders(scores, count)[1]
+    whole = k // group * group
+    groups = leaders(scores[:whole].reshape(-1, group, n).max(axis=1), count)[1].sort(axis=0)
+    met = (groups[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None, :, None]).reshape(
+        -1, n
+    )
+    met = jnp.concatenate([met, whole + lax.broadcasted_iota(jnp.int32, (k - whole, n), 0)])
+    return _pick(met, leaders(_pick(scores, met), count)[1])
 
-    The first axis is seated, and labels count in the order before that.
-    """
-    values, read, rounds = raw, score, []
-    for fold in _folds(len(raw)):
-        width = len(values) // fold
-        rounds.append((values, read, fold, width))
-        cuts = [slice(j * width, (j + 1) * width) for j in range(fold)]
-        values = functools.reduce(jnp.maximum, [read(values[cut], cut) for cut in cuts])
-        read = lambda values, _: values  # noqa: E731
-    scores, labels = leaders(read(values, slice(None)), count)
+
+def _seated(entries: Array, seats: Seats) -> Array:
+    return entries[seats] if isinstance(seats, slice) else _pick(entries, seats)
+
+
+def _play(score: Scorer, k: int, count: int) -> Match:
+    rounds = []
+    for fold in _folds(k):
+        k //= fold
+        rounds.append((score, fold, k))
+        winners = functools.reduce(
+            jnp.maximum, [score(slice(j * k, j * k + k)) for j in range(fold)]
+        )
+        score = functools.partial(_seated, winners)
+    scores, labels = leaders(score(slice(None)), count)
     seats = labels
-    for values, read, fold, width in reversed(rounds):
+    for score, fold, width in reversed(rounds):
         digits = jnp.arange(fold, dtype=jnp.int32)[None, :, None]
-        met = (seats[:, None] + width * digits).reshape(count * fold, -1)
-        scores, at = leaders(read(_pick(values, met), met), count)
+        scores, at = leaders(
+            score((seats[:, None] + width * digits).reshape(count * fold, -1)), count
+        )
         if count > 1:
             labels, seats = _pick(labels, at // fold), _pick(seats, at // fold)
         labels, seats = labels * fold + at % fold, seats + width * (at % fold)
     return Match(labels.T, scores.T)
+
+
+def tournament(scores: Array) -> Match:
+    """The best of each column of seated scores [k, n]. Labels count in the order before seating."""
+    return _play(functools.partial(_seated, scores), len(scores), 1)
 
 
 def best_of_blocks(matches: Match, width: int) -> Match:
@@ -121,11 +144,40 @@ def product(a: Array, b: Array) -> Array:
     )
 
 
-def _tile_rows(d: int, width: int) -> int:
+def tile_rows(k: int, d: int) -> int:
+    """Rows to score at once against a block of `k` centroids."""
     if not on_cpu():
-        return max(tile_values() // 4 // width, 16)
+        return max(tile_values() // 4 // k, 16)
     # Scores should stay in cache, but every product reads all the centroids.
-    return 1 << (max(2**17 // width, min(4 * d, 256), 128).bit_length() - 1)
+    return power_of_two(max(min(2**16 // max(k, d), 1024), min(4 * d, 256), 128))
+
+
+def _of_centroids(values: Array, seats: Seats) -> Array:
+    if isinstance(seats, slice):
+        return values[seats, None]
+    return values.at[seats].get(mode="promise_in_bounds")
+
+
+def _dots(codes: Array, rows: Array) -> Scorer:
+    if codes.shape[1] > NARROW or not on_cpu():
+        return functools.partial(_seated, product(codes, rows))
+    columns = lax.optimization_barrier(rows.T.astype(jnp.float32))
+    pairs = list(zip(codes.T.astype(jnp.float32), columns, strict=True))
+    return lambda seats: functools.reduce(
+        jnp.add, [_of_centroids(c, seats) * x[None] for c, x in pairs]
+    )
+
+
+def _scores(codes: Array, bias: Array | None, rows: Rounded, absolute: bool) -> Scorer:
+    dots = _dots(codes, rows.codes)
+
+    def score(seats: Seats) -> Array:
+        found = dots(seats)
+        if bias is None:  # an integer |dot| here disagreed with the Hopper kernel on a GPU
+            return jnp.abs(found.astype(jnp.float32)) if absolute else found
+        return found.astype(jnp.float32) * rows.scale[None] + _of_centroids(bias, seats)
+
+    return score
 
 
 def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Match:
@@ -133,20 +185,10 @@ def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Mat
     blocks, width, d = book.codes.shape
 
     def in_block(block: tuple[Array, Array | None]) -> Match:
-        codes, bias = block
+        def in_tile(rows: Rounded) -> Match:
+            return _play(_scores(*block, rows, book.absolute), width, count)
 
-        def in_tile(tile: tuple[Array, Array]) -> Match:
-            rows, row_scale = tile
-
-            def score(dots: Array, seats: slice | Array) -> Array:
-                if bias is None:  # an integer |dot| here disagreed with the Hopper kernel on a GPU
-                    return jnp.abs(dots.astype(jnp.float32)) if book.absolute else dots
-                dots = dots.astype(jnp.float32) * row_scale[None]
-                return dots + (bias[seats, None] if isinstance(seats, slice) else bias[seats])
-
-            return tournament(product(codes, rows), score, count)
-
-        return map_tiles(in_tile, (rows, row_scale), _tile_rows(d, width))
+        return map_tiles(in_tile, Rounded(rows, row_scale), tile_rows(width, d))
 
     if blocks == 1:
         return in_block((book.codes[0], None if book.bias is None else book.bias[0]))

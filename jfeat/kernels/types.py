@@ -28,6 +28,13 @@ class Codebook:
     kernel: Kernel = dataclasses.field(metadata={"static": True})
 
 
+class Rounded(NamedTuple):
+    """Rows at a codebook's precision."""
+
+    codes: Array  # [n, d]
+    scale: Array  # [n]: a row is its code times this
+
+
 class Match(NamedTuple):
     """Each row's best centroids, best first."""
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jfeat.arrays import axis_size, even_tile, map_tiles, outgrows_float32, psum
+from jfeat.arrays import axis_size, map_tiles, outgrows_float32, psum
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
-from jfeat.kernels.portable import leaders, product
+from jfeat.kernels.portable import best_few, product
 from jfeat.kmeans import matching
 from jfeat.kmeans.matching import Dictionary, Explained, Objective
 
@@ -30,7 +30,7 @@ def best(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Arra
     """Each row's label, and how well that centroid fits it."""
 
     def in_tile(x: Array) -> tuple[Array, Explained]:
-        labels = matching.candidates(dictionary, x, model_axis=model_axis)[:, 0]
+        labels = matching.label(dictionary, x, model_axis)
         fit = matching.explain_own(
             dictionary.centroids, x, labels, dictionary.objective, model_axis
         )
@@ -46,9 +46,16 @@ def scored(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Ar
 
 
 @functools.partial(jax.jit, static_argnames=("m", "objective", "centre"))
-def ranked(centroids: Array, x: Array, m: int, objective: Objective, centre: bool = True) -> Array:
+def ranked(
+    centroids: Array,
+    x: Array,
+    m: int,
+    objective: Objective,
+    centre: bool = True,
+    origin: Array | None = None,
+) -> Array:
     """The `m` best of canonical centroids [n, m], by a plain float32 sort."""
-    points, origin, handicap = matching.frame(centroids, objective, centre)
+    points, origin, handicap = matching.frame(centroids, objective, centre, origin)
     lengths = jnp.sum(jnp.square(points), axis=1) + handicap
 
     def in_tile(x: Array) -> Array:
@@ -58,7 +65,7 @@ def ranked(centroids: Array, x: Array, m: int, objective: Objective, centre: boo
         else:
             ranks = product(points, matching.canonical(x, objective) - origin[None])
             ranks -= 0.5 * lengths[:, None]
-        return lax.top_k(ranks.T, m)[1] if m > 2 else leaders(ranks, m)[1].T
+        return lax.top_k(ranks.T, m)[1] if m > 2 else best_few(ranks, m).T
 
     values = 2**20 if on_cpu() else tile_values() // 4
     return map_tiles(in_tile, x, max(values // len(centroids), 128))
@@ -99,7 +106,7 @@ def _run(
         centroids = np.asarray(centroids) - shift
     dictionary = _prepare(centroids.astype(np.float32), objective=objective)
     n = len(x)
-    size = n if isinstance(x, Array) else even_tile(n, matching.batch_rows(x.shape[1]))
+    size = n if isinstance(x, Array) else min(n, matching.batch_rows(x.shape[1]))
     parts: list[tuple[Array, Array]] = []
     for start in range(0, n, size):
         overlap = max(start + size - n, 0)  # keeps one shape, and so one compilation

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat import kernels
-from jfeat.arrays import fold_tiles, gather, inverse_norm, own_rows, psum, unit, varying_like
+from jfeat.arrays import (
+    fold_tiles,
+    gather,
+    inverse_norm,
+    own_rows,
+    power_of_two,
+    psum,
+    unit,
+    varying_like,
+)
+from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.kernels import segments
 from jfeat.kmeans import matching
@@ -46,6 +56,13 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
 def span_rows(k: int, d: int) -> int:
     """Rows to add into one running float32 sum before it is merged and begun afresh."""
     return max(2**16, 16 * k, matching.batch_rows(d))
+
+
+def _tile_rows(k: int, d: int) -> int:
+    """Rows to add at once: a cache's worth, if the sums fit a cache as well."""
+    if on_cpu() and k <= 1024 and k * d <= 2**19:
+        return power_of_two(min(max(2**15 // d, 16), 4096))
+    return matching.batch_rows(d)
 
 
 def accumulate(
@@ -90,7 +107,7 @@ def accumulate(
         return Statistics(sums, counts, *(old + tally[:, i] for i, old in enumerate(total[2:], 1)))
 
     def add_span(total: Statistics, rows: tuple[Array, Array], weights: Array) -> Statistics:
-        return fold_tiles(add_tile, total, rows, weights, matching.tile_rows(k, d), centroids)
+        return fold_tiles(add_tile, total, rows, weights, _tile_rows(k, d), centroids)
 
     if len(x) <= span_rows(k, d):
         return add_span(total, (x, labels), weights)
@@ -144,7 +161,7 @@ def statistics(
             kernel=kernel,
             model_axis=model_axis,
         )
-        found = matching.candidates(dictionary, x, model_axis=model_axis)[:, 0]
+        found = matching.label(dictionary, x, model_axis)
         total = accumulate(
             total,
             dictionary.centroids,

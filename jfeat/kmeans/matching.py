@@ -8,9 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat import kernels
-from jfeat.arrays import axis_size, inverse_norm, map_tiles, own_rows, round_up, take_rows, unit
+from jfeat.arrays import (
+    axis_size,
+    inverse_norm,
+    map_tiles,
+    own_rows,
+    power_of_two,
+    round_up,
+    take_rows,
+    unit,
+)
 from jfeat.devices import on_cpu, tile_values
 from jfeat.errors import require
+from jfeat.kernels import portable
 
 Objective = Literal["gain-shape", "spherical", "euclidean"]
 
@@ -73,13 +83,17 @@ class Frame(NamedTuple):
 
 
 def frame(
-    centroids: Array, objective: Objective, centre: bool = True, model_axis: str | None = None
+    centroids: Array,
+    objective: Objective,
+    centre: bool = True,
+    origin: Array | None = None,
+    model_axis: str | None = None,
 ) -> Frame:
     """On the unit sphere the nearest centroid has the largest cosine. So a spherical search can
     move its origin into the data just as a Euclidean one does, and resolve a narrow cone."""
     if objective == "gain-shape" or (objective == "spherical" and not centre):
         return Frame(centroids, None, 0.0)
-    origin = _origin(centroids, model_axis)
+    origin = _origin(centroids, model_axis) if origin is None else origin
     if objective == "euclidean":
         return Frame(centroids - origin[None], origin, 0.0)
     origin = jnp.where(jnp.sum(jnp.square(origin)) > 0.25, origin, 0)
@@ -94,18 +108,20 @@ def prepare(
     precision: kernels.Precision = "float32",
     kernel: kernels.Kernel | None = None,
     centre: bool = True,
+    origin: Array | None = None,
     basis: Array | None = None,
     columns: int | None = None,
     model_axis: str | None = None,
 ) -> Dictionary:
-    """Get centroids [k, d] ready for `candidates`.
+    """Get centroids [k, d] ready for `label`.
 
-    `centre=False` gives a cheaper spherical search, for rows that surround the origin. With an
-    orthonormal `basis` [d, m], or a number of first `columns`, it looks only along those.
+    `centre=False` gives a cheaper spherical search, for rows that surround zero. Otherwise it
+    works from an `origin` [d], by default one amid the centroids. With an orthonormal `basis`
+    [d, m], or a number of first `columns`, it looks only along those.
     """
     check_objective(objective)
     centroids = canonical(centroids, objective)
-    points, origin, handicap = frame(centroids, objective, centre, model_axis)
+    points, origin, handicap = frame(centroids, objective, centre, origin, model_axis)
     metric: kernels.Metric = "absolute" if objective == "gain-shape" else "dot"
     book = kernels.prepare(
         _along(basis, points[:, :columns]),
@@ -125,20 +141,22 @@ def _along(basis: Array | None, x: Array) -> Array:
     return jnp.matmul(x, basis, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
-def candidates(
-    dictionary: Dictionary, x: Array, count: int = 1, model_axis: str | None = None
-) -> Array:
-    """Labels [n, count]: each row's best centroids, at the dictionary's precision."""
-    objective, origin = dictionary.objective, dictionary.origin
+def view(dictionary: Dictionary, x: Array) -> Array:
+    """Rows as the search compares them. No centroid enters, so a given origin fixes the result."""
+    x, origin = x.astype(jnp.float32), dictionary.origin
+    points = x if origin is None else canonical(x, dictionary.objective) - origin[None]
+    return _along(dictionary.basis, points[:, : dictionary.columns])
+
+
+def label(dictionary: Dictionary, x: Array, model_axis: str | None = None) -> Array:
+    """Each row's best centroid [n], at the dictionary's precision."""
 
     def in_tile(x: Array) -> Array:
-        x = x.astype(jnp.float32)
-        points = x if origin is None else canonical(x, objective) - origin[None]
-        points = _along(dictionary.basis, points[:, : dictionary.columns])
-        labels = kernels.search(dictionary.book, points, count=count, model_axis=model_axis).labels
-        if origin is None or objective == "euclidean":
-            return labels
-        return jnp.where(inverse_norm(x)[:, None] == 0, 0, labels)  # a zero row ties everywhere
+        found = kernels.search(dictionary.book, view(dictionary, x), model_axis=model_axis)
+        if dictionary.origin is None or dictionary.objective == "euclidean":
+            return found.labels[:, 0]
+        blank = inverse_norm(x.astype(jnp.float32)) == 0  # such a row ties everywhere
+        return jnp.where(blank, 0, found.labels[:, 0])
 
     return map_tiles(in_tile, x, tile_rows(*dictionary.centroids.shape))
 
@@ -171,11 +189,10 @@ def explain(x: Array, chosen: Array, objective: Objective) -> Explained:
 def batch_rows(d: int) -> int:
     """Rows that are worth a call of their own, and that an accelerator has room to work on."""
     if on_cpu():
-        return round_up(min(max(2**20 // d, 1024), 2**18), 16)
+        return power_of_two(min(max(2**21 // (d + 1), 1024), 2**18))
     return round_up(min(tile_values() // d, 2**24), 16)
 
 
 def tile_rows(k: int, d: int) -> int:
-    """Rows to take through all steps at once: with few centroids on a CPU, a cache's worth."""
-    fitting = round_up(max(min(2**16 // d, 4096), 256), 16)
-    return fitting if on_cpu() and k < 256 else batch_rows(d)
+    """Rows to take through all steps at once: on a CPU, just what the search takes."""
+    return portable.tile_rows(k, d) if on_cpu() and k <= portable.BLOCK else batch_rows(d)

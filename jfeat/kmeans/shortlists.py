@@ -1,14 +1,69 @@
-"""Deciding among a few candidates for each row."""
+"""Finding a few candidates for each row with a coarse search, and deciding among them."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import map_tiles, round_up
+from jfeat import kernels
+from jfeat.arrays import map_tiles, power_of_two
 from jfeat.kernels.portable import leaders
 from jfeat.kmeans import matching
-from jfeat.kmeans.matching import Objective
+from jfeat.kmeans.matching import Dictionary, Objective
+
+LENGTH = 4  # of a shortlist
+SURE = 4.0  # a lead of this many standard deviations of the rounding error leaves no doubt
+
+
+class Labelled(NamedTuple):
+    """What is known of some rows.
+
+    A margin is about how far a row's best two centroids must move before they change places.
+    """
+
+    candidates: Any  # [n, 1] or [n, LENGTH], best first
+    margins: Any = None  # [n]; 0 if the order is in doubt
+
+
+class Coded(NamedTuple):
+    """All that `draw_up` reads of rows."""
+
+    codes: Any  # [n, m]
+    sizes: Any  # [n, 2]: the codes' scale, and the squared length of what they stand for
+
+
+def code(dictionary: Dictionary, x: Array) -> Coded:
+    """Round rows [n, d] for any dictionary with this precision, origin and basis."""
+
+    def in_tile(x: Array) -> Coded:
+        points = matching.view(dictionary, x)
+        codes, scale = kernels.round_rows(points, dictionary.book.codes.dtype)
+        return Coded(codes, jnp.stack([scale, jnp.sum(jnp.square(points), axis=1)], axis=1))
+
+    return map_tiles(in_tile, x, power_of_two(max(2**16 // x.shape[1], 128)))
+
+
+def draw_up(dictionary: Dictionary, rows: Coded, old: Array) -> Labelled:
+    """Each row's shortlist. Only an int8 search of whole rows can be sure of its order.
+
+    The head of a row's `old` shortlist, unless it is negative, keeps at least the last place.
+    """
+    book, (scale, squares) = dictionary.book, rows.sizes.T
+    labels, scores = kernels.search(book, kernels.Rounded(rows.codes, scale), count=LENGTH)
+    missing = jnp.all(labels != old[:, :1], axis=1, keepdims=True) & (old[:, :1] >= 0)
+    labels = jnp.where(missing & (jnp.arange(LENGTH)[None] == LENGTH - 1), old[:, :1], labels)
+    if book.codes.dtype != jnp.int8 or rows.codes.shape[1] < dictionary.centroids.shape[1]:
+        return Labelled(labels, jnp.zeros_like(scale))
+    lead, spherical = scores[:, 0] - scores[:, 1], dictionary.objective == "spherical"
+    if book.bias is None:  # scores are whole numbers, and centroids have length 1
+        lead, radius, reach = lead * scale * book.scale, jnp.ones(()), squares
+    else:
+        radius = -2 * book.bias.mean()
+        reach = squares + radius
+    # Rounding adds a variance of 1/12 of a step's square to each value of a row and two centroids.
+    noise = jnp.sqrt((jnp.square(scale) * radius + jnp.square(book.scale) * reach) / 6)
+    margins = lead if spherical and book.bias is not None else lead * lax.rsqrt(reach)
+    return Labelled(labels, jnp.where((lead > SURE * noise) & (reach > 0), margins, 0))
 
 
 class Ranking(NamedTuple):
@@ -20,43 +75,34 @@ class Ranking(NamedTuple):
     radius: Array | None = None  # []: a typical point's squared length
 
 
-def ranking(centroids: Array, objective: Objective, centre: bool, dtype: Any) -> Ranking:
+def ranking(
+    centroids: Array, objective: Objective, centre: bool, origin: Array, dtype: Any
+) -> Ranking:
     """For canonical centroids. Reading them takes most of the time, so bfloat16 halves it."""
-    points, origin, _ = matching.frame(centroids, objective, centre)
-    points = points.astype(dtype)
-    if origin is None or objective != "euclidean":  # x . origin is the same for all candidates
+    points = matching.frame(centroids, objective, centre, origin).points.astype(dtype)
+    if objective != "euclidean":  # x . origin is the same for all candidates
         return Ranking(points)
     rounded = lax.optimization_barrier(points).astype(jnp.float32)
     bias = -jnp.sum(rounded * (origin[None] + 0.5 * rounded), axis=1)
     return Ranking(points, bias, origin, jnp.sum(jnp.square(rounded), axis=1).mean())
 
 
-def settle(
-    ranking: Ranking, x: Array, candidates: Array, old: Array, objective: Objective
-) -> tuple[Array, Array]:
-    """The `candidates` [n, count] with the best first, and each row's margin.
-
-    The first of a row's `old` candidates takes the last place unless it has one already. A
-    margin is about how far the best two must move before they change places.
-    """
+def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) -> Labelled:
+    """Put `candidates` [n, LENGTH] in order."""
     points, bias, origin, radius = ranking
-    missing = jnp.all(candidates != old[:, :1], axis=1)
-    candidates = candidates.at[:, -1].set(jnp.where(missing, old[:, 0], candidates[:, -1]))
 
-    def in_tile(tile: tuple[Array, Array]) -> Array:
-        x, labels = tile
+    def in_tile(tile: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, labels = tile[0].astype(jnp.float32), tile[1]
         chosen = points.at[labels].get(mode="promise_in_bounds").astype(jnp.float32)
-        return jnp.einsum(
-            "nd,nmd->nm", x.astype(jnp.float32), chosen, precision=lax.Precision.DEFAULT
-        )
+        dots = jnp.einsum("nd,nmd->nm", x, chosen, precision=lax.Precision.DEFAULT)
+        return dots, jnp.sum(jnp.square(x if origin is None else x - origin[None]), axis=1)
 
-    in_cache = round_up(2**12 // x.shape[1] + 1, 16)
-    dots = map_tiles(in_tile, (x, candidates), in_cache)
+    in_cache = power_of_two(max(2**14 // x.shape[1], 16))
+    dots, squares = map_tiles(in_tile, (x, candidates), in_cache)
     scores = jnp.abs(dots) if objective == "gain-shape" else dots
     scores = scores if bias is None else scores + bias[candidates]
-    best, at = leaders(scores.T, candidates.shape[1])
+    best, at = leaders(scores.T, LENGTH)
     ordered = jnp.take_along_axis(candidates, at.T, axis=1, mode="promise_in_bounds")
     # A score changes by at most a centroid's step times the row's distance from it.
-    x = x.astype(jnp.float32) if origin is None else x.astype(jnp.float32) - origin[None]
-    reach = jnp.sum(jnp.square(x), axis=1) + (1e-37 if radius is None else radius + 1e-37)
-    return ordered, (best[0] - best[1]) * lax.rsqrt(reach)
+    reach = squares + (1e-37 if radius is None else radius + 1e-37)
+    return Labelled(ordered, (best[0] - best[1]) * lax.rsqrt(reach))

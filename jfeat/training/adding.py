@@ -5,10 +5,10 @@ from typing import Any
 from jax import Array
 
 from jfeat.kmeans import Statistics, learning
+from jfeat.training.choice import Choice
 from jfeat.training.monitor import Tick
 from jfeat.training.passes import Passes
 from jfeat.training.rows import Rows
-from jfeat.training.screening import Choice
 from jfeat.training.sweeps import sweep
 
 
@@ -28,7 +28,8 @@ class Adder:
 
     def statistics(self, centroids: Array, choice: Choice, tick: Tick) -> Statistics:
         def add(total: Statistics, index: int, x: Array, weights: Array) -> Statistics:
-            found, _ = choice.label(x, self._shortlists[index] if choice.recalls else None)
+            found, _ = choice.draft(x, self._shortlists[index] if choice.recalls else None)
+            found = choice.settle(x, found).candidates if choice.settle else found
             if choice.lists:
                 self._shortlists[index] = found
             return self.passes.add(total, centroids, x, weights, found, choice.defer_loss)

@@ -32,7 +32,8 @@ class Audit:
 
     def __init__(self, rows: Rows, objective: Objective, rng: np.random.Generator) -> None:
         mesh, cpu = rows.mesh, meshes.is_cpu(rows.mesh)
-        wanted = min(max(rows.n // 128, 2048), 8192 if cpu else 2048, matching.batch_rows(rows.d))
+        wanted = min(max(rows.n // 128, 2048), 8192 if cpu else 2048)
+        wanted = min(wanted, max(2**20 // rows.d, 1024)) if cpu else wanted
         self.x, self.weights = x, _ = rows.sample(rng, wanted)
         if not np.abs(x).max() <= LARGEST:
             raise rows.complain()
@@ -49,17 +50,25 @@ class Audit:
         self._mesh, self._size = mesh, len(self._batch) // mesh.shape[meshes.DATA]
         self.objective, self._x = objective, meshes.replicate(mesh, x)
         self.spread = self._spread()
+        # A median ignores outliers, and keeps whole numbers whole.
+        few = self._canonical(x[:: ceil_div(len(x), 63)])
+        self.origin = meshes.replicate(mesh, np.sort(few, axis=0)[len(few) // 2].astype(np.float32))
         # A spherical search is cheaper about the origin, if the rows surround it.
         self.centre = objective != "spherical" or self.spread < 0.375
 
+    def _canonical(self, x: np.ndarray) -> np.ndarray:
+        x = x.astype(np.float64)
+        if self.objective != "spherical":
+            return x
+        return x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-300)
+
     def _spread(self) -> float:
         """About what a single centroid would leave unexplained, from typical pairs of rows."""
-        x = self.x.astype(np.float64)
-        if self.objective == "spherical":
-            x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-300) / np.sqrt(2)
-        elif self.objective == "gain-shape":
+        x = self._canonical(self.x[:: ceil_div(self.x.size, 2**19)])
+        if self.objective == "gain-shape":
             return float(np.median(np.square(x).sum(axis=1)))
-        return float(np.median(np.square(x - np.roll(x, len(x) // 2, axis=0)).sum(axis=1)) / 2)
+        apart = np.median(np.square(x - np.roll(x, len(x) // 2, axis=0)).sum(axis=1))
+        return float(apart / (4 if self.objective == "spherical" else 2))
 
     def leading_directions(self, rng: np.random.Generator) -> np.ndarray | int | None:
         """A basis for a search along a few directions, if much of the variance lies in them."""
@@ -86,7 +95,9 @@ class Audit:
         """Label the sample exactly, and see what is `left` and what the rows are like."""
         first, spherical = self._centroids is None, self.objective == "spherical"
         self._centroids = centroids
-        labels = np.asarray(assignment.ranked(centroids, self._x, 2, self.objective, self.centre))
+        labels = np.asarray(
+            assignment.ranked(centroids, self._x, 2, self.objective, self.centre, self.origin)
+        )
         self._best = best = self._losses(labels[:, 0])
         self.left = float(np.average(best, weights=self.weights))
         apart = best > 1e-10 * self.spread  # a row that is a centroid says nothing
@@ -103,9 +114,9 @@ class Audit:
             self.centre = True
             self.look(centroids)
 
-    def run(self, label: Callable[[Array, Any], Any], held: np.ndarray | None) -> Any:
-        """What `label` says of the sample, on the host."""
-        found = label(self._batch, meshes.deal(self._mesh, held, self._size))
+    def run(self, label: Callable[..., Any], *columns: Any) -> Any:
+        """What `label` says of the sample and these values of its rows, on the host."""
+        found = label(self._batch, *meshes.deal(self._mesh, columns, self._size))
         return jax.tree.map(lambda a: a[: len(self.x)], meshes.to_host(self._mesh, found))
 
     def _losses(self, labels: np.ndarray) -> np.ndarray:

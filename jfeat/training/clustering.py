@@ -113,7 +113,7 @@ def _mini_batches(
     for at in np.array_split(rng.permutation(rows.n), steps):
         at.sort()
         x, weights = meshes.deal(rows.mesh, (rows.take(at), rows.weigh(at)), size)
-        found = passes.find(passes.prepare(centroids, search), x, 1)
+        found = passes.find(passes.prepare(centroids, search), x)
         part = passes.close(
             passes.add(passes.start(), centroids, x, weights, found, False), centroids, False
         )

@@ -1,17 +1,10 @@
 """What rows remember of their last search, so that a pass can skip those unlikely to change."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-SHORTLIST = 4  # centroids that a row remembers
-
-
-class Labelled(NamedTuple):
-    """What a search says of some rows."""
-
-    candidates: Any  # [n, 1] or [n, SHORTLIST], best first
-    margins: Any = None  # [n], from `kmeans.shortlists.settle`
+from jfeat.kmeans.shortlists import LENGTH, Labelled
 
 
 class Marks:
@@ -22,8 +15,8 @@ class Marks:
 
     def __init__(self, n: int) -> None:
         self.labels = np.zeros(n, np.int32)
-        self.shortlists = np.zeros((n, SHORTLIST), np.int32)  # zeros take no memory until written
-        self._margins, self._since = np.zeros((2, n), np.float32)
+        self.shortlists = np.zeros((n, LENGTH), np.int32)  # zeros take no memory until written
+        self.margins, self._since = np.zeros((2, n), np.float32)
 
     def note(self, at: Any, found: Labelled, travel: np.ndarray | None) -> None:
         """Record what was found for the rows `at`."""
@@ -31,14 +24,14 @@ class Marks:
         if found.candidates.shape[1] > 1:
             self.shortlists[at] = found.candidates
         if travel is not None:
-            self._margins[at] = 0 if found.margins is None else found.margins
+            self.margins[at] = 0 if found.margins is None else found.margins
             self._since[at] = _of_both(travel, found.candidates)
 
     def safety(self, at: slice, travel: np.ndarray) -> np.ndarray:
         """Each row's margin, as a multiple of its two best centroids' travel since then."""
         moved = _of_both(travel, self.shortlists[at]) - self._since[at]
         with np.errstate(divide="ignore", over="ignore"):
-            return (self._margins[at] + 1e-30) / moved
+            return (self.margins[at] + 1e-30) / moved
 
 
 def _of_both(travel: np.ndarray, shortlists: np.ndarray) -> np.ndarray:

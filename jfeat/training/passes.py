@@ -5,6 +5,7 @@ slice of them, and each device adds up its own statistics; these cross the data 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,6 @@ class Search(NamedTuple):
     precision: kernels.Precision
     kernel: kernels.Kernel = "portable"
     centre: bool = True
-    candidates: int = 1  # kept for each row, to settle among
     columns: int | None = None
 
 
@@ -41,8 +41,12 @@ class Passes:
         self._share = share = ceil_div(k, mesh.shape[MODEL])
         self._axis = axis = MODEL if mesh.shape[MODEL] > 1 else None
 
-        def best(dictionary: Dictionary, x: Array) -> tuple[Array, Array]:
-            return assignment.scored(unwrap(dictionary), x, axis)
+        def searching(f: Callable[..., Any], inputs: int = 1) -> Any:
+            @jax.named_scope("kmeans.search")
+            def search(dictionary: Dictionary, *rows: Any) -> Any:
+                return f(unwrap(dictionary), *rows)
+
+            return spread(mesh, search, (BY_MODEL, *[BY_DATA] * inputs), BY_DATA)
 
         def start() -> Statistics:
             return wrap(learning.empty(share, d))
@@ -50,10 +54,11 @@ class Passes:
         by_both = NamedSharding(mesh, BY_BOTH)
         self.start = spread(mesh, start, (), BY_BOTH, out_shardings=by_both)
         self.prepare = jax.jit(self._prepare, static_argnames="search")
-        self.find = jax.jit(self._find, static_argnames="count")
+        self.find = searching(lambda dictionary, x: matching.label(dictionary, x, axis)[:, None])
+        self.code, self.draw_up = searching(shortlists.code), searching(shortlists.draw_up, 2)
         self.add = jax.jit(self._add, static_argnames="defer_loss", donate_argnames="total")
         settle = functools.partial(shortlists.settle, objective=objective)
-        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA, BY_DATA), BY_DATA)
+        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
         self.merge = jax.jit(learning.merge, donate_argnums=0)
         self.close = jax.jit(
             self._close, static_argnames="defer_loss", donate_argnums=(0,) * (mesh.size == 1)
@@ -61,14 +66,20 @@ class Passes:
         self.reopen = spread(
             mesh, self._reopen, WHOLE, BY_BOTH, donate_argnums=0, out_shardings=by_both
         )
-        self.best = spread(mesh, best, (BY_MODEL, BY_DATA), BY_DATA)
+        self.best = searching(lambda dictionary, x: assignment.scored(dictionary, x, axis))
 
     def _padded(self, centroids: Array) -> Array:
         """Copies of centroid 0 lose every tie, so they win no row."""
         return pad_rows(centroids, self._share * self.mesh.shape[MODEL], repeat_first=True)
 
-    def _prepare(self, centroids: Array, search: Search, basis: Array | None = None) -> Dictionary:
-        def prepare(own: Array, basis: Array | None) -> Dictionary:
+    def _prepare(
+        self,
+        centroids: Array,
+        search: Search,
+        origin: Array | None = None,
+        basis: Array | None = None,
+    ) -> Dictionary:
+        def prepare(own: Array, origin: Array | None, basis: Array | None) -> Dictionary:
             options: dict[str, Any] = {
                 "precision": search.precision,
                 "kernel": search.kernel,
@@ -77,20 +88,18 @@ class Passes:
             }
             return wrap(
                 matching.prepare(
-                    own, objective=self.objective, basis=basis, model_axis=self._axis, **options
+                    own,
+                    objective=self.objective,
+                    origin=origin,
+                    basis=basis,
+                    model_axis=self._axis,
+                    **options,
                 )
             )
 
-        return spread(self.mesh, prepare, (BY_MODEL, WHOLE), BY_MODEL)(
-            self._padded(centroids), basis
+        return spread(self.mesh, prepare, (BY_MODEL, WHOLE, WHOLE), BY_MODEL)(
+            self._padded(centroids), origin, basis
         )
-
-    def _find(self, dictionary: Dictionary, x: Array, count: int) -> Array:
-        def find(dictionary: Dictionary, x: Array) -> Array:
-            with jax.named_scope("kmeans.search"):
-                return matching.candidates(unwrap(dictionary), x, count, self._axis)
-
-        return spread(self.mesh, find, (BY_MODEL, BY_DATA), BY_DATA)(dictionary, x)
 
     def _add(
         self,

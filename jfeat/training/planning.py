@@ -98,7 +98,7 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
     prepare = passes.prepare.lower(centroids, Search("int8")).compile()
     total = result(passes.start.lower().compile())
     x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
-    find = passes.find.lower(result(prepare), x, 1).compile()
+    find = passes.find.lower(result(prepare), x).compile()
     add = passes.add.lower(total, centroids, x, weights, result(find), False).compile()
     close = passes.close.lower(total, centroids, False).compile()
     update = kmeans.update.lower(

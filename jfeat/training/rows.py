@@ -16,6 +16,7 @@ from jfeat.arrays import ceil_div, even_tile, outgrows_float32, pad_rows, round_
 from jfeat.data.npy import NpyFile
 from jfeat.errors import InputError, require
 from jfeat.kmeans.matching import batch_rows
+from jfeat.training import buffers
 from jfeat.training import mesh as meshes
 from jfeat.training.mesh import BY_DATA, DATA, WHOLE
 
@@ -24,7 +25,6 @@ Batch = tuple[Array, Array]  # rows [size, d] and their weights [size]; padding 
 Sample = tuple[np.ndarray, np.ndarray]  # float32 rows and their positive weights, on the host
 
 LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
-ALIGNMENT = 64  # bytes; XLA copies a host array that starts anywhere else
 _SENT_AS_IS = {np.dtype(kind) for kind in (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)}
 
 
@@ -123,29 +123,14 @@ def _check_matrix(x: Any, name: str) -> None:
     require(real, f"{name} holds {x.dtype}; convert it to floats or integers")
 
 
-def _aligned(shape: tuple[int, int], dtype: Any) -> np.ndarray:
-    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % ALIGNMENT
-    return room[start : start + size].view(dtype).reshape(shape)
-
-
-def _fits_device(x: np.ndarray, dtype: Any) -> bool:
-    return x.dtype == dtype and x.flags.c_contiguous and x.ctypes.data % ALIGNMENT == 0
-
-
 def _gather(part: Any, at: np.ndarray) -> list[np.ndarray]:
     """The rows `at` of an array, or of a file, which is mapped a window at a time."""
-
-    def take(array: np.ndarray, at: np.ndarray) -> np.ndarray:
-        if not array.flags.c_contiguous:  # `take` would copy the whole array first
-            return array[at]
-        return np.take(array, at, 0, _aligned((len(at), array.shape[1]), array.dtype), "clip")
-
     if not isinstance(part, NpyFile):
-        return [take(np.asarray(part), at)]
+        return [buffers.take(np.asarray(part), at)]
     windows = at * (part.shape[1] * part.dtype.itemsize) // 2**27
-    return [take(part[:], some) for some in np.split(at, np.flatnonzero(np.diff(windows)) + 1)]
+    return [
+        buffers.take(part[:], some) for some in np.split(at, np.flatnonzero(np.diff(windows)) + 1)
+    ]
 
 
 class HostRows(Indexed):
@@ -170,9 +155,10 @@ class HostRows(Indexed):
         self.outgrows_float32 = any(map(outgrows_float32, parts))
         cpu = meshes.is_cpu(mesh)
         most = batch_rows(d) if cpu else max(batch_rows(d) // 4, 1)
-        size = even_tile(ceil_div(n, mesh.shape[DATA]), most, 16)
+        share = ceil_div(n, mesh.shape[DATA])
+        size = most if cpu and share >= 8 * most else even_tile(share, most, 16)
         batches = ceil_div(n, size * mesh.shape[DATA])
-        self._ones = _aligned((size, 1), np.float32)[:, 0]
+        self._ones = buffers.empty((size,), np.float32)
         self._ones[:] = 1
         super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
 
@@ -180,9 +166,9 @@ class HostRows(Indexed):
         """The pieces, then zeros up to `length` rows, where a CPU device can use them in place."""
         if self.shift is not None:
             pieces = [piece - self.shift for piece in pieces]
-        if len(pieces) == 1 and len(pieces[0]) == length and _fits_device(pieces[0], dtype):
+        if len(pieces) == 1 and len(pieces[0]) == length and buffers.usable(pieces[0], dtype):
             return pieces[0]
-        out, filled = _aligned((length, self.d), dtype), sum(map(len, pieces))
+        out, filled = buffers.empty((length, self.d), dtype), sum(map(len, pieces))
         out[filled:] = 0
         if pieces:
             with np.errstate(over="ignore"):  # the pass reports the row

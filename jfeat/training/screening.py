@@ -1,8 +1,9 @@
 """Choosing, at each iteration, the cheapest search that an audit finds good enough."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ from jax import Array
 
 from jfeat import kernels
 from jfeat.kmeans import shortlists
+from jfeat.kmeans.shortlists import Labelled
 from jfeat.training import mesh as meshes
 from jfeat.training.audit import Audit
-from jfeat.training.marks import SHORTLIST, Labelled, Marks
+from jfeat.training.choice import Choice
+from jfeat.training.marks import Marks
 from jfeat.training.passes import EXACT, Passes, Search
 from jfeat.training.rows import Rows
 
@@ -27,23 +30,6 @@ REUSED = "shortlist"
 
 _ranking = jax.jit(shortlists.ranking, static_argnames=("objective", "centre", "dtype"))
 _steps = jax.jit(lambda old, new: jnp.linalg.norm(new - old, axis=1))
-
-
-class Choice(NamedTuple):
-    """How one iteration labels its rows."""
-
-    name: str
-    search: Search | None  # None if the last search's shortlists still serve
-    label: Callable[[Array, Any], Labelled]  # from a batch, and its shortlists or None
-    recalls: bool = False  # whether `label` wants the shortlists
-    defer_loss: bool = False
-    travel: np.ndarray | None = None  # see `Marks`; given if rows may be skipped, now or later
-    safety: float = math.inf  # rows that are safer than this keep their labels
-
-    @property
-    def lists(self) -> bool:
-        """Whether a later iteration may want this one's candidates."""
-        return REUSED in self.name
 
 
 class Screen:
@@ -70,13 +56,17 @@ class Screen:
         prune &= cpu and kernel in (None, "portable") and mesh.shape[meshes.MODEL] == 1
         prune &= precision is None
         self.passes, self._precision, self._kernel = passes, precision, kernel
-        self._count = SHORTLIST if prune else 1
+        self._prune = prune
         self._remember = prune and rows.size * rows.batches <= REMEMBERING
         self._skip = skip and self._remember
         self._audit: Audit | None = None
-        # With few centroids, rounding the rows costs more than it saves. A spherical pass is
-        # still quicker for knowing that cosines are not near 1.
-        self._few = k <= 32 or (cpu and k * rows.d < 2**13)
+        self._unlisted = functools.cache(
+            lambda n: meshes.deal(mesh, np.full((n, shortlists.LENGTH), -1, np.int32))
+        )
+        # With few centroids, rounding the rows costs more than it saves, and with few rows so does
+        # compiling the steps. A spherical pass is still quicker for knowing that cosines are not
+        # near 1.
+        self._few = k <= 32 or (cpu and k * rows.d < max(2**13, 1.5 * WORTHWHILE / rows.n))
         useful = not self._few or (cpu and passes.objective == "spherical")
         if precision is None and useful and rows.n * (k + 32) * (rows.d + 32) >= WORTHWHILE:
             self._audit = Audit(rows, passes.objective, rng)
@@ -97,43 +87,66 @@ class Screen:
         precision: kernels.Precision,
         centre: bool = True,
         basis: Array | int | None = None,
-        settle: bool = True,
     ) -> Choice:
         passes, search = self.passes, EXACT._replace(centre=centre)
         columns, matrix = (basis, None) if isinstance(basis, int) else (None, basis)
         if precision != "float32":
             fastest = kernels.default_kernel(precision, passes.mesh.local_devices[0])
-            search = Search(precision, self._kernel or fastest, centre, self._count, columns)
-        dictionary, several = passes.prepare(centroids, search, matrix), search.candidates > 1
-
-        def label(x: Array, held: Array | None) -> Labelled:
-            found = passes.find(dictionary, x, search.candidates)
-            return self._settle(x, held, found) if several and settle else Labelled(found)
-
+            search = Search(precision, self._kernel or fastest, centre, columns)
+        origin = self._audit.origin if self._audit and precision != "float32" else None
+        dictionary = passes.prepare(centroids, search, origin, matrix)
         name = precision + " on leading directions" * (basis is not None)
-        return Choice(name + f", new {REUSED}" * (several and self._remember), search, label)
+        if precision == "float32" or not self._prune:
+            return Choice(name, search, find=lambda x, _: Labelled(passes.find(dictionary, x)))
 
-    def _settle(self, x: Array, held: Array | None, found: Array | None = None) -> Labelled:
-        new, old = held if found is None else found, found if held is None else held
-        return Labelled(*self.passes.settle(self._ranking, x, new, old))
+        def find(rows: Any, held: Array | None) -> Labelled:
+            old = self._unlisted(len(rows.codes)) if held is None else held
+            return passes.draw_up(dictionary, rows, old)
+
+        code = functools.partial(passes.code, dictionary)
+        name += f", new {REUSED}" * self._remember
+        return Choice(name, search, code, find, self._settle, lists=self._remember)
+
+    def _settle(self, x: Array, candidates: Array) -> Labelled:
+        return self.passes.settle(self._ranking, x, candidates)
+
+    def _searches(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
+        if self._basis is not None and not audit.clustered:
+            yield self._searcher(centroids, "int8", audit.centre, self._basis)
+        for centre in sorted({audit.centre, True}):
+            choice = self._searcher(centroids, "int8", centre)
+            # The first update moves centroids too far for any margin to hold.
+            hasty = self._skip and not audit.clustered and not self._travel.any()
+            yield choice._replace(settle=None) if hasty else choice
+        yield self._searcher(centroids, "bfloat16")
 
     def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
         if audit.delicate or self._few:
             return
-        if self._count > 1:
+        if self._prune:
             dtype = jnp.float32 if audit.clustered else jnp.bfloat16
-            self._ranking = _ranking(centroids, audit.objective, audit.centre, dtype)
-        if not audit.clustered:
-            if self._listed is not None and audit.left > (1 - SETTLED) * self._listed:
-                yield Choice(REUSED, None, self._settle)
-            if self._basis is not None:
-                yield self._searcher(centroids, "int8", audit.centre, self._basis)
-        # The first update moves centroids too far for any margin to hold.
-        settle = audit.clustered or not self._skip or bool(self._travel.any())
-        if not audit.centre:
-            yield self._searcher(centroids, "int8", centre=False, settle=settle)
-        yield self._searcher(centroids, "int8", settle=settle)
-        yield self._searcher(centroids, "bfloat16")
+            self._ranking = _ranking(centroids, audit.objective, audit.centre, audit.origin, dtype)
+        fresh = self._listed is not None and audit.left > (1 - SETTLED) * self._listed
+        if fresh and not audit.clustered:
+            yield Choice(REUSED, None, settle=self._settle, lists=True)
+        searches = self._searches(centroids, audit)
+        cheapest = next(searches)
+        yield cheapest._replace(coding=(cheapest.name, cheapest.search))
+        yield from searches
+
+    def _try(self, choice: Choice, audit: Audit, held: np.ndarray | None) -> Labelled:
+        """Label the audit's rows as a pass will label the others."""
+        found = audit.run(choice.draft, held) if choice.search else Labelled(held)
+        if not choice.settle:
+            return found
+        settled = audit.run(choice.settle, found.candidates)
+        if found.margins is None or not self._skip:
+            return settled
+        sure = found.margins > 0
+        return Labelled(
+            np.where(sure[:, None], found.candidates, settled.candidates),
+            np.where(sure, found.margins, settled.margins),
+        )
 
     def _safeties(self, centroids: Array, audit: Audit) -> np.ndarray | None:
         """Move on to these centroids, and say how safe each of the audit's rows is."""
@@ -156,7 +169,7 @@ class Screen:
         travel = self._travel if self._skip else None
         for choice in self._ladder(centroids, audit):
             recalls = not choice.search or safeties is not None
-            found = audit.run(choice.label, marks.shortlists if recalls else None)
+            found = self._try(choice, audit, marks.shortlists if recalls else None)
             regrets = audit.regrets(found.candidates[:, 0], marks.labels if recalls else None)
             safety, due = math.inf, np.ones(len(regrets), bool)
             if safeties is not None:
@@ -169,7 +182,9 @@ class Screen:
                 marks.note(due, Labelled(*(a if a is None else a[due] for a in found)), travel)
                 self._regret = regret
                 self._listed = audit.left if choice.search and choice.lists else self._listed
-                return Choice(*choice[:3], recalls, audit.wide, travel, safety)
+                return choice._replace(
+                    recalls=recalls, defer_loss=audit.wide, travel=travel, safety=safety
+                )
         self.forget()
         return self._searcher(centroids, "float32", audit.centre)._replace(defer_loss=audit.wide)
 

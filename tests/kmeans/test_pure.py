@@ -114,6 +114,14 @@ def test_labels_and_rankings_are_exact_on_awkward_rows(objective, offset, scale)
     assert np.mean(ranked.labels == np.argsort(-scores, axis=1)[:, :3]) > 0.995
 
 
+def test_the_top_two_of_many_centroids_break_ties_by_index():
+    rng = np.random.default_rng(0)
+    centroids, x = rng.integers(-4, 5, (2101, 4)), rng.integers(-4, 5, (600, 4))
+    order = np.argsort(-reference.scores(centroids, x, "euclidean"), axis=1, kind="stable")[:, :2]
+    assert order.max() >= 2048  # the ragged end is in play
+    np.testing.assert_array_equal(kmeans.top(centroids, x, 2, objective="euclidean").labels, order)
+
+
 def test_a_zero_centroid_has_the_cosine_zero():
     found = kmeans.assign([[0, 0], [1, 0]], [[0.1, 1], [-1, 0], [0, 0]], objective="spherical")
     assert found.labels.tolist() == [1, 0, 0]

@@ -147,7 +147,7 @@ def test_any_mesh_agrees_with_one_device(n, d, k, mesh, objective, precision):
         how = clustering.Learner(objective, precision)
         return next(
             clustering.iterate(
-                KEY, rows_of(x, None, jfeat.make_mesh(mesh)), start, how, range(1), lambda: None
+                KEY, rows_of(x, None, jfeat.make_mesh(mesh)), start, how, range(1), lambda *_: None
             )
         )
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jfeat
-from jfeat.training import ledger, rows, screening
+from jfeat.training import labelling, rows, screening, subsets
 
 import reference
 from support import KEY, normal
@@ -65,13 +65,24 @@ def test_a_far_or_heavy_row_leaves_no_trace_in_the_cell_that_it_quits(heavy):
 
 
 def test_rows_are_skipped_and_a_seed_still_gives_the_same_bits(monkeypatch):
-    x, seen, label = normal(12_000, 128), [], ledger.Ledger._label
-    monkeypatch.setattr(ledger.Ledger, "_label", lambda *a: (seen.append(1), label(*a)))
+    x, seen, label = normal(12_000, 128), [], subsets.Subset.each
+    monkeypatch.setattr(subsets.Subset, "each", lambda *a: (seen.append(a[0].n), label(*a)))
     first, second = (fit(x, x[:200], "spherical", iterations=25) for _ in range(2))
-    assert len(seen) < 0.9 * 2 * 25 * 24
+    assert sum(seen) < 0.9 * 2 * 25 * len(x)
     np.testing.assert_array_equal(first.centroids, second.centroids)
     exact = fit(x, x[:200], "spherical", iterations=25, precision="float32")
     assert first.objective[-1] < 1.001 * exact.objective[-1]
+
+
+@pytest.mark.parametrize("objective", ["spherical", "euclidean"])
+def test_a_file_too_large_to_keep_codes_of_gives_the_same_bits(objective, tmp_path, monkeypatch):
+    x = normal(3000, 128) + 1
+    np.save(tmp_path / "x.npy", x)
+    kept = fit(x, x[:100], objective)
+    monkeypatch.setattr(labelling, "KEPT_CODES", 0)
+    streamed = fit(tmp_path / "x.npy", x[:100], objective)
+    assert any(search.startswith("int8") for search in kept.search)
+    np.testing.assert_array_equal(kept.centroids, streamed.centroids)
 
 
 @pytest.mark.parametrize("seed", range(3))
