@@ -122,7 +122,10 @@ def _responder(layer: Layer, pool: bool) -> Any:
 
     def respond(maps: Array) -> Array:
         x = inputs(layer.field, maps).reshape(-1, d)
-        x = x - layer.whitener.mean[None] if folded else whitening.apply(layer.whitener, x)
+        if folded:
+            x = x - layer.whitener.mean[None]
+        else:  # without the barrier, XLA transposes this product and makes it several times slower
+            x = jax.lax.optimization_barrier(whitening.apply(layer.whitener, x))
         if pool:
             a = grouping.pool_rows(members, matmul(filters, x.T), lambda a: activate(layer, a)).T
         else:
@@ -140,7 +143,7 @@ def forward(network: Network, images: Array, *, pool_last: bool = True) -> Array
         return maps
     last = len(network.layers) - 1
     steps = [_responder(layer, pool_last or i < last) for i, layer in enumerate(network.layers)]
-    most = 2**14 // len(network.layers) ** 2 if not on_cpu() else 32 if last == 0 else 256
+    most = 2**14 // len(network.layers) ** 2 if not on_cpu() else 16 if last == 0 else 256
     return map_tiles(lambda x: functools.reduce(lambda x, step: step(x), steps, x), maps, most)
 
 

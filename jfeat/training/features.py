@@ -42,8 +42,8 @@ def rows_from(
         maps = network.forward(below, crops)
 
     def in_tile(maps: Array) -> tuple[Array, Array]:
-        x = network.inputs(field, maps)
-        varied = jnp.any(x != 0, axis=2)
+        x = lax.optimization_barrier(network.inputs(field, maps))  # or XLA normalises twice
+        varied = jnp.abs(x).max(axis=2) > 0
         return (
             x if whitener is None else whitening.apply(whitener, x).astype(jnp.bfloat16)
         ), varied
