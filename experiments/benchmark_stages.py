@@ -1,6 +1,6 @@
 """Time the stages around K-means, each beside its yardstick. docs/benchmarks.md has the results.
 
-python experiments/benchmark_stages.py decoding [--images 24000]
+python experiments/benchmark_stages.py decoding [--images 12000] [--rounds 15]
 python experiments/benchmark_stages.py listing  [--files 140000 1400000]
 python experiments/benchmark_stages.py grouping [--k 150000] [--d 512] [--seeds 4096]
 """
@@ -31,7 +31,7 @@ def _bare(files: list[Path]) -> None:
             np.asarray(image.convert("L").resize((128, 96), Image.Resampling.BILINEAR))
 
 
-def decoding(images: int = 24_000, width: int = 640, height: int = 480, rounds: int = 3) -> None:
+def decoding(images: int = 12_000, width: int = 640, height: int = 480, rounds: int = 15) -> None:
     """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core."""
     import skimage.data
 
@@ -45,6 +45,7 @@ def decoding(images: int = 24_000, width: int = 640, height: int = 480, rounds: 
         for file in files:
             file.write_bytes(jpeg.getvalue())
         os.sync()
+        totals = np.zeros(2)
         for _ in range(rounds):
             bare = _seconds(lambda: pool.map(_bare, [files[i::cores] for i in range(cores)]))
             ours = _seconds(
@@ -53,6 +54,8 @@ def decoding(images: int = 24_000, width: int = 640, height: int = 480, rounds: 
                 )
             )
             print(f"{images / ours:,.0f} a second: {bare / ours:.0%} of {images / bare:,.0f}")
+            totals += bare, ours
+    print(f"in all, {rounds * images / totals[1]:,.0f} a second: {totals[0] / totals[1]:.0%}")
 
 
 def listing(files: tuple[int, ...] = (140_000, 1_400_000)) -> None:
