@@ -91,18 +91,17 @@ def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) 
     """Put `candidates` [n, LENGTH] in order."""
     points, bias, origin, radius = ranking
 
-    def in_tile(tile: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, labels = tile[0].astype(jnp.float32), tile[1]
-        chosen = points.at[labels].get(mode="promise_in_bounds").astype(jnp.float32)
-        dots = jnp.einsum("nd,nmd->nm", x, chosen, precision=lax.Precision.DEFAULT)
-        return dots, jnp.sum(jnp.square(x if origin is None else x - origin[None]), axis=1)
+    def in_tile(tile: tuple[Array, Array]) -> Array:
+        chosen = points.at[tile[1]].get(mode="promise_in_bounds").astype(jnp.float32)
+        rows = tile[0].astype(jnp.float32)
+        return jnp.einsum("nd,nmd->nm", rows, chosen, precision=lax.Precision.DEFAULT)
 
-    in_cache = power_of_two(max(2**14 // x.shape[1], 16))
-    dots, squares = map_tiles(in_tile, (x, candidates), in_cache)
+    dots = map_tiles(in_tile, (x, candidates), power_of_two(max(2**15 // x.shape[1], 16)))
     scores = jnp.abs(dots) if objective == "gain-shape" else dots
     scores = scores if bias is None else scores + bias[candidates]
     best, at = leaders(scores.T, LENGTH)
     ordered = jnp.take_along_axis(candidates, at.T, axis=1, mode="promise_in_bounds")
     # A score changes by at most a centroid's step times the row's distance from it.
-    reach = squares + (1e-37 if radius is None else radius + 1e-37)
+    x = x.astype(jnp.float32) if origin is None else x.astype(jnp.float32) - origin[None]
+    reach = jnp.sum(jnp.square(x), axis=1) + (1e-37 if radius is None else radius + 1e-37)
     return Labelled(ordered, (best[0] - best[1]) * lax.rsqrt(reach))

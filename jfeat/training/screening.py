@@ -115,9 +115,9 @@ class Screen:
             yield self._searcher(centroids, "int8", audit.centre, self._basis)
         for centre in sorted({audit.centre, True}):
             choice = self._searcher(centroids, "int8", centre)
-            # The first update moves centroids too far for any margin to hold.
-            hasty = self._skip and not audit.clustered and not self._travel.any()
-            yield choice._replace(settle=None) if hasty else choice
+            if self._skip and not audit.clustered and not self._travel.any():
+                yield choice._replace(settle=None)  # no margin outlasts the first update
+            yield choice
         yield self._searcher(centroids, "bfloat16")
 
     def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
