@@ -44,6 +44,10 @@ SHAPES = {
         Shape("blobs", 50_000, 4096, 100, "euclidean"),
         Shape("blobs", 20_000, 1536, 2000, "spherical"),
         Shape("blobs", 200_000, 32, 150_000, "euclidean", iterations=3),
+        Shape("blobs", 5_000_000, 12, 200, "euclidean"),
+        Shape("blobs", 2_000_000, 48, 600, "spherical"),
+        Shape("blobs", 400_000, 768, 500, "spherical"),
+        Shape("blobs", 150_000, 3072, 1200, "euclidean"),
     ],
 }
 PACKAGES = (

@@ -164,9 +164,9 @@ def grow(
         )
         goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
 
-        group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on) - 1)
+        group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on, dtype=jnp.int32) - 1)
         candidate = jnp.where(goes_on, nearest, seeds[jnp.minimum(group, count - 1)])
-        started = jnp.minimum(s.started + jnp.sum(~goes_on), count)
+        started = jnp.minimum(s.started + jnp.sum(~goes_on, dtype=jnp.int32), count)
         return _Growth(
             members, truncated, started, group, jnp.where(goes_on, s.size + 1, 0), candidate, link
         )
@@ -213,7 +213,7 @@ def select(
     (seeds, width), k = groups.members.shape, groups.cells
     require(1 <= count <= k, f"{count} groups of {k} filters cannot work; choose 1 to {k}")
     sizes, keys = groups.sizes, jax.random.split(key, 3)
-    order = jax.random.permutation(keys[0], seeds)
+    order = jax.random.permutation(keys[0], jnp.arange(seeds, dtype=jnp.int32))
     order = order[jnp.argsort(-sizes[order], stable=True)]
     if method == "random":
         order = jax.random.permutation(keys[1], order[: 4 * count])
@@ -227,7 +227,8 @@ def select(
 
         def count_shared(i: Array, shared: Array) -> Array:
             cells = members.at[group, i * block + jnp.arange(block)].get(mode="fill", fill_value=k)
-            return shared + within.at[cells].get(mode="fill", fill_value=False).sum(axis=0)
+            held = within.at[cells].get(mode="fill", fill_value=False)
+            return shared + held.sum(axis=0, dtype=jnp.int32)
 
         keep = (sizes[group] >= min_size) & (kept < count)
         if method == "distinct":
@@ -244,10 +245,12 @@ def select(
 
     start = (jnp.zeros(count, jnp.int32), jnp.int32(0), jnp.zeros((k, count), bool))
     (chosen, kept, within), _ = lax.scan(consider, varying_like(start, order, members), order)
-    spare = jax.random.permutation(keys[2], k)
+    spare = jax.random.permutation(keys[2], jnp.arange(k, dtype=jnp.int32))
     spare = spare[jnp.argsort(within.any(axis=1)[spare], stable=True)]
     slots = jnp.arange(count)
-    singles = jnp.full((count, width), -1).at[:, 0].set(spare[jnp.maximum(slots - kept, 0)])
+    singles = (
+        jnp.full((count, width), -1, jnp.int32).at[:, 0].set(spare[jnp.maximum(slots - kept, 0)])
+    )
     real = slots < kept
     return Groups(
         jnp.where(real[:, None], groups.members[chosen], singles),

@@ -104,3 +104,13 @@ def test_no_square_array_exists_at_the_papers_size():
     filters, seeds = jax.ShapeDtypeStruct((150_000, 512), jnp.float32), jnp.arange(4096)
     compiled = grouping.grow.lower(filters, seeds, tau=1.0, delta=1.5, signed=True).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 150_000**2 / 4
+
+
+def test_groups_are_the_same_when_jax_is_in_64_bit_mode():
+    def members():
+        grown = grouping.grow(normal(60, 4), np.arange(60), tau=0.5, delta=1.2, signed=False)
+        return np.asarray(grown.members), grouping.select(KEY, grown, 20).members.dtype
+
+    plain = members()
+    with jax.enable_x64(True):
+        np.testing.assert_equal(members(), plain)
