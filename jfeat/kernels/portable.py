@@ -72,10 +72,9 @@ def best_few(scores: Array, count: int, group: int = 64) -> Array:
         return leaders(scores, count)[1]
     whole = k // group * group
     groups = leaders(scores[:whole].reshape(-1, group, n).max(axis=1), count)[1].sort(axis=0)
-    met = (groups[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None, :, None]).reshape(
-        -1, n
-    )
-    met = jnp.concatenate([met, whole + lax.broadcasted_iota(jnp.int32, (k - whole, n), 0)])
+    members = groups[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None, :, None]
+    rest = whole + lax.broadcasted_iota(jnp.int32, (k - whole, n), 0)
+    met = jnp.concatenate([members.reshape(-1, n), rest])
     return _pick(met, leaders(_pick(scores, met), count)[1])
 
 
@@ -84,6 +83,7 @@ def _seated(entries: Array, seats: Seats) -> Array:
 
 
 def _play(score: Scorer, k: int, count: int) -> Match:
+    """Each row's `count` best of `k` seats."""
     rounds = []
     for fold in _folds(k):
         k //= fold
@@ -96,9 +96,8 @@ def _play(score: Scorer, k: int, count: int) -> Match:
     seats = labels
     for score, fold, width in reversed(rounds):
         digits = jnp.arange(fold, dtype=jnp.int32)[None, :, None]
-        scores, at = leaders(
-            score((seats[:, None] + width * digits).reshape(count * fold, -1)), count
-        )
+        met = (seats[:, None] + width * digits).reshape(count * fold, -1)
+        scores, at = leaders(score(met), count)
         if count > 1:
             labels, seats = _pick(labels, at // fold), _pick(seats, at // fold)
         labels, seats = labels * fold + at % fold, seats + width * (at % fold)

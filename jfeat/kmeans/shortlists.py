@@ -61,7 +61,7 @@ def draw_up(dictionary: Dictionary, rows: Coded, old: Array) -> Labelled:
         radius = -2 * book.bias.mean()
         reach = squares + radius
     # Rounding adds a variance of 1/12 of a step's square to each value of a row and two centroids.
-    noise = jnp.sqrt((jnp.square(scale) * radius + jnp.square(book.scale) * reach) / 6)
+    noise = jnp.hypot(scale * jnp.sqrt(radius), book.scale * jnp.sqrt(reach)) / 6**0.5
     margins = lead if spherical and book.bias is not None else lead * lax.rsqrt(reach)
     return Labelled(labels, jnp.where((lead > SURE * noise) & (reach > 0), margins, 0))
 

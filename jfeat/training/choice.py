@@ -7,24 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jfeat.kmeans.matching import Dictionary
 from jfeat.kmeans.shortlists import Labelled
-from jfeat.training.passes import Search
 
 
 class Choice(NamedTuple):
     """Up to three steps on a batch: `code` it, `find` candidates, and `settle` their order."""
 
     name: str
-    search: Search | None  # None if the last search's shortlists still serve
+    prepare: Callable[[Array], Dictionary] | None  # None if the last search's shortlists serve
     code: Callable[[Array], Any] = lambda x: x
     find: Callable[[Any, Any], Labelled] = lambda _, held: Labelled(held)  # held: see `recalls`
     settle: Callable[[Array, Any], Labelled] | None = None
+    unsure: bool = False  # whether `find` leaves every row in doubt
     coding: Hashable = None  # if codes are worth keeping, the same for choices that share them
     lists: bool = False  # whether a later iteration may want this one's candidates
     recalls: bool = False  # whether `find` is to be given the rows' shortlists, rather than None
     defer_loss: bool = False
     travel: np.ndarray | None = None  # see `Marks`; given if rows may be skipped, now or later
     safety: float = math.inf  # rows that are safer than this keep their labels
+
+    @property
+    def searches(self) -> bool:
+        return self.prepare is not None
 
     def draft(self, x: Array, held: Array | None) -> Labelled:
         return self.find(self.code(x), held)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -20,7 +20,7 @@ from jfeat.training.adding import Adder
 from jfeat.training.ledger import Ledger
 from jfeat.training.mesh import DATA, MeshLike
 from jfeat.training.monitor import Monitor, Tick
-from jfeat.training.passes import Passes, Search, passes_for
+from jfeat.training.passes import Passes, passes_for
 from jfeat.training.rows import LARGEST, HostRows, Indexed, Rows, rows_of
 from jfeat.training.screening import Screen
 
@@ -99,7 +99,7 @@ def _mini_batches(
     passes: Passes,
     rows: Indexed,
     centroids: Array,
-    search: Search,
+    prepare: Callable[[Array], matching.Dictionary],
     how: Learner,
     rng: np.random.Generator,
     tick: Tick,
@@ -113,7 +113,7 @@ def _mini_batches(
     for at in np.array_split(rng.permutation(rows.n), steps):
         at.sort()
         x, weights = meshes.deal(rows.mesh, (rows.take(at), rows.weigh(at)), size)
-        found = passes.find(passes.prepare(centroids, search), x)
+        found = passes.find(prepare(centroids), x)
         part = passes.close(
             passes.add(passes.start(), centroids, x, weights, found, False), centroids, False
         )
@@ -153,8 +153,10 @@ def iterate(
                 centroids, total, objective=objective, damping=how.damping, orient=how.orient
             )
         else:
-            assert isinstance(rows, Indexed) and choice.search
-            centroids, total = _mini_batches(passes, rows, centroids, choice.search, how, rng, tick)
+            assert isinstance(rows, Indexed) and choice.prepare
+            centroids, total = _mini_batches(
+                passes, rows, centroids, choice.prepare, how, rng, tick
+            )
         tallies = jax.device_get(total._replace(sums=None))  # type: ignore[arg-type]
         info = Info(learning.mean_loss(tallies), tallies.counts, 0)  # type: ignore[arg-type]
         if not math.isfinite(info.objective):

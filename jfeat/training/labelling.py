@@ -55,7 +55,10 @@ class Labeller:
         def find(index: int) -> Labelled:
             tick()
             coded, old = due.columns((codes, held), index)
-            return choice.find(coded or choice.code(due.batch(index)[0]), old)
+            if not (choice.settle and choice.unsure):
+                return choice.find(coded or choice.code(due.batch(index)[0]), old)
+            x = due.batch(index)[0]
+            return choice.settle(x, choice.find(coded or choice.code(x), old).candidates)
 
         due.each(find, lambda at, found: self.marks.note(at, found, choice.travel))
 
@@ -70,11 +73,8 @@ class Labeller:
         marks, travel, due = self.marks, choice.travel, Subset(self.rows)
         if travel is not None and choice.safety < math.inf:
             due = Subset.where(self.rows, lambda at: ~(marks.safety(at, travel) > choice.safety))
-        searched = due.batches if choice.search else 0
-        if searched:
+        if choice.searches:
             self._search(due, choice, tick)
-        if choice.settle:
-            if searched and travel is not None:
-                due = due.narrowed(marks.margins == 0)
-            self._settle(due, choice)
-        tick(self.rows.batches - searched)
+        if choice.settle and not choice.unsure:
+            self._settle(due.narrowed(marks.margins == 0) if choice.searches else due, choice)
+        tick(self.rows.batches - due.batches * choice.searches)

@@ -25,7 +25,7 @@ CANCELLED = 256  # a cell is added up afresh once its mass or loss has fallen by
 
 
 class Ledger:
-    """Holds every row's label on the host, and the statistics that go with them."""
+    """Holds the statistics that go with a `Labeller`'s labels."""
 
     @staticmethod
     def suits(rows: Rows, objective: Objective) -> TypeGuard[HostRows]:

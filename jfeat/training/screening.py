@@ -94,10 +94,11 @@ class Screen:
             fastest = kernels.default_kernel(precision, passes.mesh.local_devices[0])
             search = Search(precision, self._kernel or fastest, centre, columns)
         origin = self._audit.origin if self._audit and precision != "float32" else None
-        dictionary = passes.prepare(centroids, search, origin, matrix)
+        prepare = functools.partial(passes.prepare, search=search, origin=origin, basis=matrix)
+        dictionary = prepare(centroids)
         name = precision + " on leading directions" * (basis is not None)
         if precision == "float32" or not self._prune:
-            return Choice(name, search, find=lambda x, _: Labelled(passes.find(dictionary, x)))
+            return Choice(name, prepare, find=lambda x, _: Labelled(passes.find(dictionary, x)))
 
         def find(rows: Any, held: Array | None) -> Labelled:
             old = self._unlisted(len(rows.codes)) if held is None else held
@@ -105,7 +106,8 @@ class Screen:
 
         code = functools.partial(passes.code, dictionary)
         name += f", new {REUSED}" * self._remember
-        return Choice(name, search, code, find, self._settle, lists=self._remember)
+        unsure = basis is not None or precision != "int8" or not self._skip
+        return Choice(name, prepare, code, find, self._settle, unsure, lists=self._remember)
 
     def _settle(self, x: Array, candidates: Array) -> Labelled:
         return self.passes.settle(self._ranking, x, candidates)
@@ -131,16 +133,18 @@ class Screen:
             yield Choice(REUSED, None, settle=self._settle, lists=True)
         searches = self._searches(centroids, audit)
         cheapest = next(searches)
-        yield cheapest._replace(coding=(cheapest.name, cheapest.search))
+        # First columns are quicker to round again, from rows that are read for settling anyway.
+        again = cheapest.unsure and isinstance(self._basis, int)
+        yield cheapest._replace(coding=None if again else (cheapest.name, audit.centre))
         yield from searches
 
     def _try(self, choice: Choice, audit: Audit, held: np.ndarray | None) -> Labelled:
         """Label the audit's rows as a pass will label the others."""
-        found = audit.run(choice.draft, held) if choice.search else Labelled(held)
+        found = audit.run(choice.draft, held) if choice.searches else Labelled(held)
         if not choice.settle:
             return found
         settled = audit.run(choice.settle, found.candidates)
-        if found.margins is None or not self._skip:
+        if found.margins is None or choice.unsure:
             return settled
         sure = found.margins > 0
         return Labelled(
@@ -168,7 +172,7 @@ class Screen:
         safeties, marks = self._safeties(centroids, audit), self._marks
         travel = self._travel if self._skip else None
         for choice in self._ladder(centroids, audit):
-            recalls = not choice.search or safeties is not None
+            recalls = not choice.searches or safeties is not None
             found = self._try(choice, audit, marks.shortlists if recalls else None)
             regrets = audit.regrets(found.candidates[:, 0], marks.labels if recalls else None)
             safety, due = math.inf, np.ones(len(regrets), bool)
@@ -177,11 +181,11 @@ class Screen:
                 safety = _safe_above(safeties, stale - regrets, audit)
                 due = ~(safeties > safety)
                 regrets = np.where(due, regrets, stale)
-            regret = regrets.sum() + (0 if choice.search else self._regret)
+            regret = regrets.sum() + (0 if choice.searches else self._regret)
             if regret <= (CLUSTERED_REGRET if audit.clustered else REGRET):
                 marks.note(due, Labelled(*(a if a is None else a[due] for a in found)), travel)
                 self._regret = regret
-                self._listed = audit.left if choice.search and choice.lists else self._listed
+                self._listed = audit.left if choice.searches and choice.lists else self._listed
                 return choice._replace(
                     recalls=recalls, defer_loss=audit.wide, travel=travel, safety=safety
                 )

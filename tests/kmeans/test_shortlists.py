@@ -9,12 +9,19 @@ from support import normal
 
 
 @pytest.mark.parametrize(
-    ("objective", "centre"),
-    [("spherical", False), ("spherical", True), ("euclidean", True), ("gain-shape", False)],
+    ("objective", "centre", "scale"),
+    [
+        ("spherical", False, 1),
+        ("spherical", True, 1),
+        ("euclidean", True, 1),
+        ("euclidean", True, 1e-13),
+        ("gain-shape", False, 1),
+    ],
 )
-def test_sure_rows_are_right_and_the_rest_are_settled(objective, centre):
-    x = (normal(8000, 48) + centre) * np.exp(normal(8000, 1, seed=1) / 4)
-    centroids, origin = matching.canonical(x[-128:], objective), np.float32([0.1 * centre] * 48)
+def test_sure_rows_are_right_and_the_rest_are_settled(objective, centre, scale):
+    x = (normal(8000, 48) + centre) * np.exp(normal(8000, 1, seed=1) / 4) * scale
+    centroids = matching.canonical(x[-128:], objective)
+    origin = np.full(48, 0.1 * centre * scale, np.float32)
 
     @jax.jit
     def both(centroids, x):
