@@ -1,6 +1,6 @@
 """Time the stages around K-means, each beside its yardstick. docs/benchmarks.md has the results.
 
-python experiments/benchmark_stages.py decoding [--images 48000] [--rounds 4]
+python experiments/benchmark_stages.py decoding [--images 48000] [--rounds 3]
 python experiments/benchmark_stages.py listing  [--files 140000 1400000]
 python experiments/benchmark_stages.py grouping [--k 150000] [--d 512] [--seeds 4096]
 """
@@ -31,7 +31,7 @@ def _bare(files: list[Path]) -> None:
             np.asarray(image.convert("L").resize((128, 96), Image.Resampling.BILINEAR))
 
 
-def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 4) -> None:
+def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 3) -> None:
     """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core."""
     import skimage.data
 
