@@ -92,16 +92,21 @@ def _play(score: Scorer, k: int, count: int) -> Match:
             jnp.maximum, [score(slice(j * k, j * k + k)) for j in range(fold)]
         )
         score = functools.partial(_seated, winners)
-    scores, labels = leaders(score(slice(None)), count)
-    seats = labels
+    scores, seats = leaders(score(slice(None)), count)
     for score, fold, width in reversed(rounds):
         digits = jnp.arange(fold, dtype=jnp.int32)[None, :, None]
         met = (seats[:, None] + width * digits).reshape(count * fold, -1)
         scores, at = leaders(score(met), count)
-        if count > 1:
-            labels, seats = _pick(labels, at // fold), _pick(seats, at // fold)
-        labels, seats = labels * fold + at % fold, seats + width * (at % fold)
-    return Match(labels.T, scores.T)
+        heats = lax.div(at, jnp.int32(fold))
+        winner = seats[:1]
+        for heat in range(1, count):  # quicker than a gather
+            winner = jnp.where(heats == heat, seats[heat][None], winner)
+        seats = winner + width * (at - heats * fold)
+    labels, place = jnp.zeros_like(seats), 1
+    for _, fold, width in rounds:  # undo `seat`
+        digit = lax.div(seats, jnp.int32(width))
+        labels, seats, place = labels + place * digit, seats - width * digit, place * fold
+    return Match((labels + place * seats).T, scores.T)
 
 
 def tournament(scores: Array) -> Match:

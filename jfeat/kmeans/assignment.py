@@ -23,25 +23,34 @@ class Assignment(NamedTuple):
     sizes: Array  # [k] int32: the rows whose best centroid each one is
 
 
-_prepare = jax.jit(matching.prepare, static_argnames=("objective", "model_axis"))
+class Ready(NamedTuple):
+    """Centroids made ready to label and score any number of batches exactly."""
+
+    centroids: Array  # canonical
+    dictionary: Dictionary
 
 
-def best(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Array, Explained]:
+@functools.partial(jax.jit, static_argnames=("objective", "model_axis"))
+def get_ready(centroids: Array, objective: Objective, model_axis: str | None = None) -> Ready:
+    centroids = matching.canonical(centroids, objective)
+    return Ready(centroids, matching.prepare(centroids, objective=objective, model_axis=model_axis))
+
+
+def best(ready: Ready, x: Array, model_axis: str | None) -> tuple[Array, Explained]:
     """Each row's label, and how well that centroid fits it."""
+    centroids, dictionary = ready
 
     def in_tile(x: Array) -> tuple[Array, Explained]:
         labels = matching.label(dictionary, x, model_axis)
-        fit = matching.explain_own(
-            dictionary.centroids, x, labels, dictionary.objective, model_axis
-        )
+        fit = matching.explain_own(centroids, x, labels, dictionary.objective, model_axis)
         return labels, psum(fit, model_axis)
 
-    return map_tiles(in_tile, x, matching.tile_rows(*dictionary.centroids.shape))
+    return map_tiles(in_tile, x, matching.tile_rows(*centroids.shape))
 
 
 @functools.partial(jax.jit, static_argnames="model_axis")
-def scored(dictionary: Dictionary, x: Array, model_axis: str | None) -> tuple[Array, Array]:
-    labels, fit = best(dictionary, x, model_axis)
+def scored(ready: Ready, x: Array, model_axis: str | None) -> tuple[Array, Array]:
+    labels, fit = best(ready, x, model_axis)
     return labels, fit.score
 
 
@@ -72,8 +81,8 @@ def ranked(
 
 
 @functools.partial(jax.jit, static_argnames="m")
-def _top(dictionary: Dictionary, x: Array, m: int) -> tuple[Array, Array]:
-    centroids, objective = dictionary.centroids, dictionary.objective
+def _top(ready: Ready, x: Array, m: int) -> tuple[Array, Array]:
+    centroids, objective = ready.centroids, ready.dictionary.objective
 
     def scores(tile: tuple[Array, Array]) -> Array:
         return matching.explain(tile[0][:, None], centroids[tile[1]], objective).score
@@ -83,7 +92,7 @@ def _top(dictionary: Dictionary, x: Array, m: int) -> tuple[Array, Array]:
 
 
 def _run(
-    find: Callable[[Dictionary, Any], tuple[Array, Array]],
+    find: Callable[[Ready, Any], tuple[Array, Array]],
     centroids: Any,
     x: Any,
     objective: Objective,
@@ -95,7 +104,7 @@ def _run(
     require(len(x), f"there are no rows to assign: the array is {x.shape}")
     k = len(centroids) * axis_size(model_axis)
     if any(isinstance(a, jax.core.Tracer) for a in (centroids, x)):
-        labels, scores = find(_prepare(centroids, objective=objective, model_axis=model_axis), x)
+        labels, scores = find(get_ready(centroids, objective, model_axis), x)
         return Assignment(labels, scores, jnp.bincount(labels.reshape(len(x), -1)[:, 0], length=k))
 
     require(np.isfinite(centroids).all(), "the centroids hold NaN or infinity; remove those")
@@ -104,7 +113,7 @@ def _run(
         sample = np.asarray(centroids[: matching.ORIGIN_SAMPLE], np.float64)
         shift = np.quantile(sample, 0.5, axis=0, method="lower")
         centroids = np.asarray(centroids) - shift
-    dictionary = _prepare(centroids.astype(np.float32), objective=objective)
+    ready = get_ready(centroids.astype(np.float32), objective)
     n = len(x)
     size = n if isinstance(x, Array) else min(n, matching.batch_rows(x.shape[1]))
     parts: list[tuple[Array, Array]] = []
@@ -114,7 +123,7 @@ def _run(
         batch = batch if shift is None else np.asarray(batch) - shift
         batch = batch if isinstance(batch, Array) else batch.astype(np.float32, copy=False)
         jax.block_until_ready(parts[-1:])  # reading stays one batch ahead
-        found = find(dictionary, batch)
+        found = find(ready, batch)
         parts.append((found[0][overlap:], found[1][overlap:]) if overlap else found)
     chosen, values = (np.concatenate(part) for part in zip(*parts, strict=True))
     bad = ~np.isfinite(values.reshape(n, -1)[:, 0])

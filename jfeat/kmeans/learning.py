@@ -154,6 +154,7 @@ def statistics(
     require(weights.shape == (len(x),), f"weights are {weights.shape}; give one for each row")
     total = empty(*centroids.shape)
     if len(x):
+        centroids = matching.canonical(centroids, objective)
         dictionary = matching.prepare(
             centroids,
             objective=objective,
@@ -164,7 +165,7 @@ def statistics(
         found = matching.label(dictionary, x, model_axis)
         total = accumulate(
             total,
-            dictionary.centroids,
+            centroids,
             x,
             weights,
             found,
@@ -182,8 +183,7 @@ def move(
     damping: Array | float,
     orient: bool,
 ) -> tuple[Array, Array]:
-    """The centroids that best fit their rows, and the weight [k] that now stands behind each."""
-    centroids = matching.canonical(centroids, objective)
+    """Canonical centroids moved to fit their rows, and the weight [k] now behind each."""
     if objective == "euclidean":
         weight = statistics.mass + damping
         return centroids + statistics.sums / jnp.where(weight > 0, weight, 1)[:, None], weight
@@ -247,6 +247,7 @@ def update(
     filter's sign open; `orient` turns each so that its rows respond positively on the whole.
     """
     matching.check_objective(objective)
+    centroids = matching.canonical(centroids, objective)
     moved, _ = move(centroids, statistics, objective=objective, damping=damping, orient=orient)
     if model_axis is None:
         return reseed(key, moved, statistics, objective=objective)

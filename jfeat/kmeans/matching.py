@@ -32,7 +32,6 @@ ORIGIN_SAMPLE = 15  # centroids whose median is the origin
 class Dictionary:
     """Centroids made ready to meet any number of batches."""
 
-    centroids: Array  # [k, d] float32, of length 1 unless the objective is Euclidean
     origin: Array | None  # [d], taken off rows and centroids before they are rounded
     basis: Array | None  # [d, m], on which they are then projected
     book: kernels.Codebook
@@ -113,14 +112,13 @@ def prepare(
     columns: int | None = None,
     model_axis: str | None = None,
 ) -> Dictionary:
-    """Get centroids [k, d] ready for `label`.
+    """Get canonical centroids [k, d] ready for `label`.
 
     `centre=False` gives a cheaper spherical search, for rows that surround zero. Otherwise it
     works from an `origin` [d], by default one amid the centroids. With an orthonormal `basis`
     [d, m], or a number of first `columns`, it looks only along those.
     """
     check_objective(objective)
-    centroids = canonical(centroids, objective)
     points, origin, handicap = frame(centroids, objective, centre, origin, model_axis)
     metric: kernels.Metric = "absolute" if objective == "gain-shape" else "dot"
     book = kernels.prepare(
@@ -131,7 +129,7 @@ def prepare(
         handicap=handicap,
         model_axis=model_axis,
     )
-    return Dictionary(centroids, origin, basis, book, objective, columns)
+    return Dictionary(origin, basis, book, objective, columns)
 
 
 def _along(basis: Array | None, x: Array) -> Array:
@@ -158,7 +156,7 @@ def label(dictionary: Dictionary, x: Array, model_axis: str | None = None) -> Ar
         blank = inverse_norm(x.astype(jnp.float32)) == 0  # such a row ties everywhere
         return jnp.where(blank, 0, found.labels[:, 0])
 
-    return map_tiles(in_tile, x, tile_rows(*dictionary.centroids.shape))
+    return map_tiles(in_tile, x, tile_rows(dictionary.book.k, x.shape[1]))
 
 
 def explain_own(

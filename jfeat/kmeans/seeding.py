@@ -61,7 +61,7 @@ def plus_plus(
     candidates = min(max(2 * keep, 8), len(x))
 
     def nearest(chosen: Array) -> tuple[Array, Array]:
-        labels, fit = assignment.best(matching.prepare(x[chosen], objective=objective), x, None)
+        labels, fit = assignment.best(assignment.get_ready(x[chosen], objective), x, None)
         return labels, fit.loss
 
     def add(loss: Array, key: Array) -> tuple[Array, Array]:

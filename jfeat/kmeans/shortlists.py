@@ -7,11 +7,10 @@ from jax import Array, lax
 
 from jfeat import kernels
 from jfeat.arrays import map_tiles, power_of_two
-from jfeat.kernels.portable import leaders
 from jfeat.kmeans import matching
 from jfeat.kmeans.matching import Dictionary, Objective
 
-LENGTH = 4  # of a shortlist
+LENGTH = 4  # of a shortlist; among separate clusters, 2 already leads to other minima
 SURE = 4.0  # a lead of this many standard deviations of the rounding error leaves no doubt
 
 
@@ -44,16 +43,17 @@ def code(dictionary: Dictionary, x: Array) -> Coded:
 
 
 def draw_up(dictionary: Dictionary, rows: Coded, old: Array) -> Labelled:
-    """Each row's shortlist. Only an int8 search of whole rows can be sure of its order.
+    """Each row's shortlist.
 
-    The head of a row's `old` shortlist, unless it is negative, keeps at least the last place.
+    Only an int8 search of whole rows can be sure of the order. In any other, the head of an `old`
+    shortlist, unless it is negative, keeps at least the last place.
     """
     book, (scale, squares) = dictionary.book, rows.sizes.T
     labels, scores = kernels.search(book, kernels.Rounded(rows.codes, scale), count=LENGTH)
-    missing = jnp.all(labels != old[:, :1], axis=1, keepdims=True) & (old[:, :1] >= 0)
-    labels = jnp.where(missing & (jnp.arange(LENGTH)[None] == LENGTH - 1), old[:, :1], labels)
-    if book.codes.dtype != jnp.int8 or rows.codes.shape[1] < dictionary.centroids.shape[1]:
-        return Labelled(labels, jnp.zeros_like(scale))
+    if book.codes.dtype != jnp.int8 or dictionary.basis is not None or dictionary.columns:
+        missing = jnp.all(labels != old[:, :1], axis=1, keepdims=True) & (old[:, :1] >= 0)
+        last = jnp.arange(LENGTH)[None] == LENGTH - 1
+        return Labelled(jnp.where(missing & last, old[:, :1], labels), jnp.zeros_like(scale))
     lead, spherical = scores[:, 0] - scores[:, 1], dictionary.objective == "spherical"
     if book.bias is None:  # scores are whole numbers, and centroids have length 1
         lead, radius, reach = lead * scale * book.scale, jnp.ones(()), squares
@@ -87,6 +87,17 @@ def ranking(
     return Ranking(points, bias, origin, jnp.sum(jnp.square(rounded), axis=1).mean())
 
 
+def _sorted(entries: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
+    """A few pairs of scores and labels [n], best first in each row. Quicker than `lax.sort`."""
+    for last in range(1, len(entries)):
+        for i in range(last, 0, -1):
+            (a, p), (b, q) = entries[i - 1], entries[i]
+            swap = b > a
+            entries[i - 1] = jnp.where(swap, b, a), jnp.where(swap, q, p)
+            entries[i] = jnp.where(swap, a, b), jnp.where(swap, p, q)
+    return entries
+
+
 def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) -> Labelled:
     """Put `candidates` [n, LENGTH] in order."""
     points, bias, origin, radius = ranking
@@ -99,9 +110,8 @@ def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) 
     dots = map_tiles(in_tile, (x, candidates), power_of_two(max(2**15 // x.shape[1], 16)))
     scores = jnp.abs(dots) if objective == "gain-shape" else dots
     scores = scores if bias is None else scores + bias[candidates]
-    best, at = leaders(scores.T, LENGTH)
-    ordered = jnp.take_along_axis(candidates, at.T, axis=1, mode="promise_in_bounds")
+    best, ordered = zip(*_sorted(list(zip(scores.T, candidates.T, strict=True))), strict=True)
     # A score changes by at most a centroid's step times the row's distance from it.
     x = x.astype(jnp.float32) if origin is None else x.astype(jnp.float32) - origin[None]
     reach = jnp.sum(jnp.square(x), axis=1) + (1e-37 if radius is None else radius + 1e-37)
-    return Labelled(ordered, (best[0] - best[1]) * lax.rsqrt(reach))
+    return Labelled(jnp.stack(ordered, axis=1), (best[0] - best[1]) * lax.rsqrt(reach))

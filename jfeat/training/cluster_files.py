@@ -14,7 +14,7 @@ from jfeat.errors import require
 from jfeat.training import clustering, hosts
 from jfeat.training import mesh as meshes
 from jfeat.training.monitor import Monitor
-from jfeat.training.passes import EXACT, passes_for
+from jfeat.training.passes import passes_for
 from jfeat.training.rows import HostRows
 from jfeat.training.sweeps import in_order
 
@@ -27,12 +27,12 @@ def _labelled(
     """What `kmeans.assign` and `kmeans.top` give, a batch at a time."""
     passes = passes_for(rows.mesh, objective, *centroids.shape)
     centroids = centroids if rows.shift is None else (centroids - rows.shift).astype(np.float32)
-    dictionary = passes.prepare(meshes.replicate(rows.mesh, centroids), EXACT)
+    ready = passes.get_ready(meshes.replicate(rows.mesh, centroids))
     size = rows.size * rows.mesh.shape[meshes.DATA]
 
     def label(index: int) -> dict[str, np.ndarray]:
         x = rows.batch(index)[0]
-        labels, scores = passes.best(dictionary, x)
+        labels, scores = passes.best(ready, x)
         found = meshes.to_host(rows.mesh, {"labels": labels, "scores": scores})
         if top:
             few = kmeans.top(centroids, meshes.to_host(rows.mesh, x), top, objective=objective)

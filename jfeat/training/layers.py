@@ -18,7 +18,7 @@ from jfeat.training import clustering, complex_cells
 from jfeat.training import mesh as meshes
 from jfeat.training.crops import Crops
 from jfeat.training.features import Features, input_shape, moments_of
-from jfeat.training.screening import REUSED
+from jfeat.training.searches import REUSED
 
 CPU_CACHE_BYTES = 2**30
 MOMENT_CROPS = 32  # for each dimension to be whitened, and 65,536 at least

@@ -19,19 +19,26 @@ class Marks:
         self.margins, self._since = np.zeros((2, n), np.float32)
 
     def note(self, at: Any, found: Labelled, travel: np.ndarray | None) -> None:
-        """Record what was found for the rows `at`."""
+        """Record what was found for the rows `at`. A lone label may fill a whole shortlist."""
         self.labels[at] = found.candidates[:, 0]
-        if found.candidates.shape[1] > 1:
-            self.shortlists[at] = found.candidates
+        if found.candidates.shape[1] == 1 and travel is None:
+            return
+        candidates = np.broadcast_to(found.candidates, (len(found.candidates), LENGTH))
+        _whole(self.shortlists)[at] = _whole(np.ascontiguousarray(candidates))
         if travel is not None:
             self.margins[at] = 0 if found.margins is None else found.margins
-            self._since[at] = _of_both(travel, found.candidates)
+            self._since[at] = _of_both(travel, candidates)
 
     def safety(self, at: slice, travel: np.ndarray) -> np.ndarray:
         """Each row's margin, as a multiple of its two best centroids' travel since then."""
         moved = _of_both(travel, self.shortlists[at]) - self._since[at]
         with np.errstate(divide="ignore", over="ignore"):
             return (self.margins[at] + 1e-30) / moved
+
+
+def _whole(rows: np.ndarray) -> np.ndarray:
+    """Each row as one value, which NumPy scatters several times faster."""
+    return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
 def _of_both(travel: np.ndarray, shortlists: np.ndarray) -> np.ndarray:

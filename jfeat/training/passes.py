@@ -30,9 +30,6 @@ class Search(NamedTuple):
     columns: int | None = None
 
 
-EXACT = Search("float32")
-
-
 class Passes:
     """The compiled pieces of an iteration with `k` centroids of `d` values."""
 
@@ -43,8 +40,8 @@ class Passes:
 
         def searching(f: Callable[..., Any], inputs: int = 1) -> Any:
             @jax.named_scope("kmeans.search")
-            def search(dictionary: Dictionary, *rows: Any) -> Any:
-                return f(unwrap(dictionary), *rows)
+            def search(prepared: Any, *rows: Any) -> Any:
+                return f(unwrap(prepared), *rows)
 
             return spread(mesh, search, (BY_MODEL, *[BY_DATA] * inputs), BY_DATA)
 
@@ -66,7 +63,8 @@ class Passes:
         self.reopen = spread(
             mesh, self._reopen, WHOLE, BY_BOTH, donate_argnums=0, out_shardings=by_both
         )
-        self.best = searching(lambda dictionary, x: assignment.scored(dictionary, x, axis))
+        self.get_ready = jax.jit(self._get_ready)
+        self.best = searching(lambda ready, x: assignment.scored(ready, x, axis))
 
     def _padded(self, centroids: Array) -> Array:
         """Copies of centroid 0 lose every tie, so they win no row."""
@@ -100,6 +98,12 @@ class Passes:
         return spread(self.mesh, prepare, (BY_MODEL, WHOLE, WHOLE), BY_MODEL)(
             self._padded(centroids), origin, basis
         )
+
+    def _get_ready(self, centroids: Array) -> assignment.Ready:
+        def get_ready(own: Array) -> assignment.Ready:
+            return wrap(assignment.get_ready(own, self.objective, self._axis))
+
+        return spread(self.mesh, get_ready, BY_MODEL, BY_MODEL)(self._padded(centroids))
 
     def _add(
         self,

@@ -1,9 +1,7 @@
 """Choosing, at each iteration, the cheapest search that an audit finds good enough."""
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from jfeat import kernels
-from jfeat.kmeans import shortlists
 from jfeat.kmeans.shortlists import Labelled
 from jfeat.training import mesh as meshes
 from jfeat.training.audit import Audit
 from jfeat.training.choice import Choice
 from jfeat.training.marks import Marks
-from jfeat.training.passes import EXACT, Passes, Search
+from jfeat.training.passes import Passes, Search
 from jfeat.training.rows import Rows
+from jfeat.training.searches import Shortlisting, plain
 
 REGRET = 3e-4  # the most for one search, or for a shortlist over all the iterations that use it
 CLUSTERED_REGRET = 1e-5  # the most for one search of rows that lie in separate clusters
@@ -26,9 +24,7 @@ SKIPPED = 2e-5  # the most that one iteration gives up by skipping rows
 SETTLED = 0.05  # the most that the objective may fall while a shortlist is trusted
 REMEMBERING = 2**26  # the most rows on a device that remember anything
 WORTHWHILE = 1e10  # about the multiply-adds in a pass, below which it costs less than an audit
-REUSED = "shortlist"
 
-_ranking = jax.jit(shortlists.ranking, static_argnames=("objective", "centre", "dtype"))
 _steps = jax.jit(lambda old, new: jnp.linalg.norm(new - old, axis=1))
 
 
@@ -60,9 +56,6 @@ class Screen:
         self._remember = prune and rows.size * rows.batches <= REMEMBERING
         self._skip = skip and self._remember
         self._audit: Audit | None = None
-        self._unlisted = functools.cache(
-            lambda n: meshes.deal(mesh, np.full((n, shortlists.LENGTH), -1, np.int32))
-        )
         # With few centroids, rounding the rows costs more than it saves, and with few rows so does
         # compiling the steps. A spherical pass is still quicker for knowing that cosines are not
         # near 1.
@@ -81,62 +74,44 @@ class Screen:
         self._listed: float | None = None  # what was left when the shortlists were made
         self._regret = 0.0  # that they have run up
 
-    def _searcher(
-        self,
-        centroids: Array,
-        precision: kernels.Precision,
-        centre: bool = True,
-        basis: Array | int | None = None,
-    ) -> Choice:
-        passes, search = self.passes, EXACT._replace(centre=centre)
-        columns, matrix = (basis, None) if isinstance(basis, int) else (None, basis)
-        if precision != "float32":
-            fastest = kernels.default_kernel(precision, passes.mesh.local_devices[0])
-            search = Search(precision, self._kernel or fastest, centre, columns)
-        origin = self._audit.origin if self._audit and precision != "float32" else None
-        prepare = functools.partial(passes.prepare, search=search, origin=origin, basis=matrix)
-        dictionary = prepare(centroids)
-        name = precision + " on leading directions" * (basis is not None)
-        if precision == "float32" or not self._prune:
-            return Choice(name, prepare, find=lambda x, _: Labelled(passes.find(dictionary, x)))
+    def _plain(self, centroids: Array, precision: kernels.Precision, centre: bool = True) -> Choice:
+        if precision == "float32":
+            return plain(self.passes, centroids, Search(precision, centre=centre))
+        fastest = kernels.default_kernel(precision, self.passes.mesh.local_devices[0])
+        search = Search(precision, self._kernel or fastest, centre)
+        return plain(self.passes, centroids, search, self._audit and self._audit.origin)
 
-        def find(rows: Any, held: Array | None) -> Labelled:
-            old = self._unlisted(len(rows.codes)) if held is None else held
-            return passes.draw_up(dictionary, rows, old)
-
-        code = functools.partial(passes.code, dictionary)
-        name += f", new {REUSED}" * self._remember
-        unsure = basis is not None or precision != "int8" or not self._skip
-        return Choice(name, prepare, code, find, self._settle, unsure, lists=self._remember)
-
-    def _settle(self, x: Array, candidates: Array) -> Labelled:
-        return self.passes.settle(self._ranking, x, candidates)
-
-    def _searches(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
-        if self._basis is not None and not audit.clustered:
-            yield self._searcher(centroids, "int8", audit.centre, self._basis)
+    def _listing(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
+        listing = Shortlisting(self.passes, centroids, audit, kept=self._remember)
+        fresh = self._listed is not None and audit.left > (1 - SETTLED) * self._listed
+        if fresh and not audit.clustered:
+            yield listing.reuse()
+        basis = None if audit.clustered else self._basis
+        if basis is not None:
+            # First columns are quicker to round again, from rows that are read for settling anyway.
+            coding = None if isinstance(basis, int) else ("basis", audit.centre)
+            yield listing.search("int8", audit.centre, basis)._replace(coding=coding)
+        hasty = self._skip and not audit.clustered and not self._travel.any()
+        if hasty and basis is not None:  # a longer list would be compiled for this pass alone
+            yield self._plain(centroids, "int8", audit.centre)
         for centre in sorted({audit.centre, True}):
-            choice = self._searcher(centroids, "int8", centre)
-            if self._skip and not audit.clustered and not self._travel.any():
+            choice = listing.search("int8", centre)._replace(unsure=not self._skip)
+            if basis is None and centre == audit.centre:
+                choice = choice._replace(coding=("whole", centre))
+            if hasty:
                 yield choice._replace(settle=None)  # no margin outlasts the first update
             yield choice
-        yield self._searcher(centroids, "bfloat16")
+        yield listing.search("bfloat16", True)
 
     def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
         if audit.delicate or self._few:
             return
         if self._prune:
-            dtype = jnp.float32 if audit.clustered else jnp.bfloat16
-            self._ranking = _ranking(centroids, audit.objective, audit.centre, audit.origin, dtype)
-        fresh = self._listed is not None and audit.left > (1 - SETTLED) * self._listed
-        if fresh and not audit.clustered:
-            yield Choice(REUSED, None, settle=self._settle, lists=True)
-        searches = self._searches(centroids, audit)
-        cheapest = next(searches)
-        # First columns are quicker to round again, from rows that are read for settling anyway.
-        again = cheapest.unsure and isinstance(self._basis, int)
-        yield cheapest._replace(coding=None if again else (cheapest.name, audit.centre))
-        yield from searches
+            yield from self._listing(centroids, audit)
+            return
+        for centre in sorted({audit.centre, True}):
+            yield self._plain(centroids, "int8", centre)
+        yield self._plain(centroids, "bfloat16")
 
     def _try(self, choice: Choice, audit: Audit, held: np.ndarray | None) -> Labelled:
         """Label the audit's rows as a pass will label the others."""
@@ -159,22 +134,23 @@ class Screen:
             return None
         steps = np.asarray(_steps(before, centroids), np.float64)
         # Any other centroid may become a rival.
-        others = (steps.max() if audit.clustered else np.sqrt(np.mean(np.square(steps)))) / 2
-        self._travel = self._travel + (steps + others).astype(np.float32)
+        others = max(np.sqrt(np.mean(np.square(steps))), steps.max() / 3 * audit.clustered)
+        self._travel = self._travel + (steps + others / 2).astype(np.float32)
         return self._marks.safety(slice(None), self._travel)
 
     def choose(self, centroids: Array) -> Choice:
         """How to label rows with these centroids."""
         audit = self._audit
         if audit is None:
-            return self._searcher(centroids, self._precision or "float32")
+            return self._plain(centroids, self._precision or "float32")
         audit.look(centroids)
         safeties, marks = self._safeties(centroids, audit), self._marks
         travel = self._travel if self._skip else None
         for choice in self._ladder(centroids, audit):
-            recalls = not choice.searches or safeties is not None
+            follows = not choice.searches or safeties is not None
+            recalls = follows and (choice.unsure or not choice.searches)
             found = self._try(choice, audit, marks.shortlists if recalls else None)
-            regrets = audit.regrets(found.candidates[:, 0], marks.labels if recalls else None)
+            regrets = audit.regrets(found.candidates[:, 0], marks.labels if follows else None)
             safety, due = math.inf, np.ones(len(regrets), bool)
             if safeties is not None:
                 stale = audit.regrets(marks.labels, marks.labels)
@@ -190,7 +166,7 @@ class Screen:
                     recalls=recalls, defer_loss=audit.wide, travel=travel, safety=safety
                 )
         self.forget()
-        return self._searcher(centroids, "float32", audit.centre)._replace(defer_loss=audit.wide)
+        return self._plain(centroids, "float32", audit.centre)._replace(defer_loss=audit.wide)
 
 
 def _safe_above(safeties: np.ndarray, gains: np.ndarray, audit: Audit) -> float:
@@ -198,10 +174,10 @@ def _safe_above(safeties: np.ndarray, gains: np.ndarray, audit: Audit) -> float:
 
     A step in a random direction changes a score by 1 / sqrt(d) of the most that it could. A few
     times that is the floor, since a sample cannot show what happens to one row in thousands.
-    Among separate clusters one such row matters, so only rows that cannot change are skipped.
+    Among separate clusters one such row matters, so the floor is close to that most.
     """
     order = np.argsort(-safeties)
     skipped = np.searchsorted(np.cumsum(gains[order].clip(0)), SKIPPED, side="right")
     found = 1.25 * safeties[order[skipped]] if skipped < len(order) else 0
-    found = max(found, 1 if audit.clustered else 3 / math.sqrt(audit.x.shape[1]))
+    found = max(found, 0.7 if audit.clustered else 3 / math.sqrt(audit.x.shape[1]))
     return float(found) if np.mean(safeties > found) > 0.15 else math.inf

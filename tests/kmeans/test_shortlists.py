@@ -28,7 +28,7 @@ def test_sure_rows_are_right_and_the_rest_are_settled(objective, centre, scale):
         options = {"precision": "int8", "kernel": "portable", "centre": centre, "origin": origin}
         dictionary = matching.prepare(centroids, objective=objective, **options)
         coded = shortlists.code(dictionary, x)
-        drawn = shortlists.draw_up(dictionary, coded, np.full((len(x), 1), -1))
+        drawn = shortlists.draw_up(dictionary, coded, np.full((len(x), 4), -1))
         ranking = shortlists.ranking(centroids, objective, centre, origin, np.float32)
         return drawn, shortlists.settle(ranking, x, drawn.candidates, objective)
 
