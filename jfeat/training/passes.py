@@ -18,7 +18,18 @@ from jfeat.arrays import ceil_div, pad_rows, psum
 from jfeat.kmeans import assignment, learning, matching, shortlists
 from jfeat.kmeans.learning import Statistics
 from jfeat.kmeans.matching import Dictionary, Objective
-from jfeat.training.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, spread, unwrap, wrap
+from jfeat.training.mesh import (
+    BY_BOTH,
+    BY_DATA,
+    BY_MODEL,
+    DATA,
+    MODEL,
+    WHOLE,
+    is_cpu,
+    spread,
+    unwrap,
+    wrap,
+)
 
 
 class Search(NamedTuple):
@@ -38,12 +49,16 @@ class Passes:
         self._share = share = ceil_div(k, mesh.shape[MODEL])
         self._axis = axis = MODEL if mesh.shape[MODEL] > 1 else None
 
+        # XLA keeps to 256 bits by default, where AVX-512 plays a tournament up to 1.4 times faster.
+        wide: dict[str, Any] = {"compiler_options": {"xla_cpu_prefer_vector_width": 512}}
+        wide = wide if is_cpu(mesh) else {}
+
         def searching(f: Callable[..., Any], inputs: int = 1) -> Any:
             @jax.named_scope("kmeans.search")
             def search(prepared: Any, *rows: Any) -> Any:
                 return f(unwrap(prepared), *rows)
 
-            return spread(mesh, search, (BY_MODEL, *[BY_DATA] * inputs), BY_DATA)
+            return spread(mesh, search, (BY_MODEL, *[BY_DATA] * inputs), BY_DATA, **wide)
 
         def start() -> Statistics:
             return wrap(learning.empty(share, d))
@@ -53,9 +68,9 @@ class Passes:
         self.prepare = jax.jit(self._prepare, static_argnames="search")
         self.find = searching(lambda dictionary, x: matching.label(dictionary, x, axis)[:, None])
         self.code, self.draw_up = searching(shortlists.code), searching(shortlists.draw_up, 2)
-        self.add = jax.jit(self._add, static_argnames="defer_loss", donate_argnames="total")
+        self.add = jax.jit(self._add, static_argnames="defer_loss", donate_argnames="total", **wide)
         settle = functools.partial(shortlists.settle, objective=objective)
-        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
+        self.settle = spread(mesh, settle, (WHOLE, BY_DATA, BY_DATA), BY_DATA, **wide)
         self.merge = jax.jit(learning.merge, donate_argnums=0)
         self.close = jax.jit(
             self._close, static_argnames="defer_loss", donate_argnums=(0,) * (mesh.size == 1)
