@@ -1,6 +1,6 @@
 """Time the stages around K-means, each beside its yardstick. docs/benchmarks.md has the results.
 
-python experiments/benchmark_stages.py decoding [--images 48000] [--rounds 3]
+python experiments/benchmark_stages.py decoding [--images 48000] [--rounds 10]
 python experiments/benchmark_stages.py listing  [--files 140000 1400000]
 python experiments/benchmark_stages.py grouping [--k 150000] [--d 512] [--seeds 4096]
 """
@@ -31,7 +31,7 @@ def _bare(files: list[Path]) -> None:
             np.asarray(image.convert("L").resize((128, 96), Image.Resampling.BILINEAR))
 
 
-def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 3) -> None:
+def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 10) -> None:
     """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core."""
     import skimage.data
 
@@ -45,14 +45,21 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
         for file in files:
             file.write_bytes(jpeg.getvalue())
         os.sync()
+
+        def loop() -> float:
+            return _seconds(lambda: pool.map(_bare, [files[i::cores] for i in range(cores)]))
+
+        def stored() -> float:
+            """As `jfeat train` does it, from an empty cache and with no worker running."""
+            numbers, geometry = np.arange(images), Geometry(96, 128, 32, 1)
+            with tempfile.TemporaryDirectory() as os.environ["JFEAT_CACHE"]:
+                return _seconds(
+                    lambda: store.decode(list_images(folder), numbers, geometry, keep=True)
+                )
+
         totals = np.zeros(2)
         for _ in range(rounds):
-            bare = _seconds(lambda: pool.map(_bare, [files[i::cores] for i in range(cores)]))
-            ours = _seconds(
-                lambda: store.decode(
-                    list_images(folder), np.arange(images), Geometry(96, 128, 32, 1)
-                )
-            )
+            bare, ours = loop(), stored()  # idle workers end during the loop
             print(f"{images / ours:,.0f} a second: {bare / ours:.0%} of {images / bare:,.0f}")
             totals += bare, ours
     print(f"in all, {rounds * images / totals[1]:,.0f} a second: {totals[0] / totals[1]:.0%}")
