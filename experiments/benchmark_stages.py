@@ -51,7 +51,10 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
 
         def stored() -> float:
             """As `jfeat train` does it, from an empty cache and with no worker running."""
-            numbers, geometry = np.arange(images), Geometry(96, 128, 32, 1)
+            numbers, geometry = (
+                np.random.default_rng(0).permutation(images),
+                Geometry(96, 128, 32, 1),
+            )
             with tempfile.TemporaryDirectory() as os.environ["JFEAT_CACHE"]:
                 return _seconds(
                     lambda: store.decode(list_images(folder), numbers, geometry, keep=True)

@@ -24,7 +24,6 @@ from jfeat.storage import cache_folder
 
 _LAYOUT = "1"  # part of a store's stamp; change it when decoding or the files change
 _WORTH_PROCESSES = 4096  # images; fewer are decoded in threads, which start at once
-_UNSAVED = 2**26  # bytes; the disk takes them while the workers decode, rather than afterwards
 
 
 class Store(NamedTuple):
@@ -93,8 +92,7 @@ def _write(
     geometry: Geometry,
     tick: Callable[[int], object],
 ) -> None:
-    each = geometry.short * geometry.long * geometry.channels
-    needed = len(numbers) * each
+    needed = len(numbers) * geometry.short * geometry.long * geometry.channels
     free = shutil.disk_usage(folder).free
     require(
         needed < free,
@@ -106,7 +104,7 @@ def _write(
     row_of = np.full(len(manifest), -1, np.int64)
     row_of[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
     row_of.tofile(folder / "rows")
-    faults, enlarged, unsaved = [], 0, 0
+    faults, enlarged = [], 0
     with open(folder / "pixels", "wb", buffering=0) as file:
         file.truncate(max(needed, 1))
         for done in _decode(manifest, np.sort(numbers[numbers >= 0]), geometry, folder):
@@ -116,9 +114,6 @@ def _write(
                 else:
                     table[row_of[number]], enlarged = result[:3], enlarged + result[3]
             tick(len(done))
-            if (unsaved := unsaved + len(done) * each) >= _UNSAVED:
-                os.fsync(file.fileno())
-                unsaved = 0
         os.fsync(file.fileno())
     (folder / "rows").unlink()
     np.save(folder / "table.npy", table)
