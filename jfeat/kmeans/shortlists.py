@@ -69,7 +69,7 @@ def draw_up(dictionary: Dictionary, rows: Coded, old: Array) -> Labelled:
 class Ranking(NamedTuple):
     """Canonical centroids, ordered for a row by `x . point + bias`."""
 
-    points: Array  # [k, d]
+    points: kernels.Rounded  # [k, d]
     bias: Array | None = None  # [k]
     origin: Array | None = None  # [d], amid the data
     radius: Array | None = None  # []: a typical point's squared length
@@ -78,11 +78,11 @@ class Ranking(NamedTuple):
 def ranking(
     centroids: Array, objective: Objective, centre: bool, origin: Array, dtype: Any
 ) -> Ranking:
-    """For canonical centroids. Reading them takes most of the time, so bfloat16 halves it."""
-    points = matching.frame(centroids, objective, centre, origin).points.astype(dtype)
+    """For canonical centroids. Reading them takes most of the time, so a small `dtype` is quick."""
+    points = kernels.round_rows(matching.frame(centroids, objective, centre, origin).points, dtype)
     if objective != "euclidean":  # x . origin is the same for all candidates
         return Ranking(points)
-    rounded = lax.optimization_barrier(points).astype(jnp.float32)
+    rounded = lax.optimization_barrier(points.codes).astype(jnp.float32) * points.scale[:, None]
     bias = -jnp.sum(rounded * (origin[None] + 0.5 * rounded), axis=1)
     return Ranking(points, bias, origin, jnp.sum(jnp.square(rounded), axis=1).mean())
 
@@ -100,14 +100,15 @@ def _sorted(entries: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
 
 def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) -> Labelled:
     """Put `candidates` [n, LENGTH] in order."""
-    points, bias, origin, radius = ranking
+    (points, scale), bias, origin, radius = ranking
 
     def in_tile(tile: tuple[Array, Array]) -> Array:
         chosen = points.at[tile[1]].get(mode="promise_in_bounds").astype(jnp.float32)
         rows = tile[0].astype(jnp.float32)
         return jnp.einsum("nd,nmd->nm", rows, chosen, precision=lax.Precision.DEFAULT)
 
-    dots = map_tiles(in_tile, (x, candidates), power_of_two(max(2**15 // x.shape[1], 16)))
+    dots = map_tiles(in_tile, (x, candidates), power_of_two(max(2**13 // x.shape[1], 4)))
+    dots = dots * scale[candidates] if points.dtype == jnp.int8 else dots
     scores = jnp.abs(dots) if objective == "gain-shape" else dots
     scores = scores if bias is None else scores + bias[candidates]
     best, ordered = zip(*_sorted(list(zip(scores.T, candidates.T, strict=True))), strict=True)

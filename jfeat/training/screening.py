@@ -84,9 +84,9 @@ class Screen:
     def _listing(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
         listing = Shortlisting(self.passes, centroids, audit, kept=self._remember)
         fresh = self._listed is not None and audit.left > (1 - SETTLED) * self._listed
-        if fresh and not audit.clustered:
-            yield listing.reuse()
         basis = None if audit.clustered else self._basis
+        if fresh and not audit.clustered:
+            yield listing.reuse(coarse=basis is not None)
         if basis is not None:
             # First columns are quicker to round again, from rows that are read for settling anyway.
             coding = None if isinstance(basis, int) else ("basis", audit.centre)

@@ -1,6 +1,7 @@
 """The searches that a `Screen` chooses among."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,12 +39,19 @@ class Shortlisting:
 
     def __init__(self, passes: Passes, centroids: Array, audit: Audit, *, kept: bool) -> None:
         self._passes, self._centroids, self._audit, self._kept = passes, centroids, audit, kept
-        dtype = jnp.float32 if audit.clustered else jnp.bfloat16
-        ranking = _ranking(centroids, audit.objective, audit.centre, audit.origin, dtype)
-        self._settle = functools.partial(passes.settle, ranking)
+        self._settlers: dict[Any, Callable[[Array, Any], Labelled]] = {}
 
-    def reuse(self) -> Choice:
-        return Choice(REUSED, None, settle=self._settle, lists=True)
+    def _settler(self, coarse: bool) -> Callable[[Array, Any], Labelled]:
+        audit = self._audit
+        dtype = jnp.float32 if audit.clustered else jnp.int8 if coarse else jnp.bfloat16
+        if dtype not in self._settlers:
+            ranking = _ranking(self._centroids, audit.objective, audit.centre, audit.origin, dtype)
+            self._settlers[dtype] = functools.partial(self._passes.settle, ranking)
+        return self._settlers[dtype]
+
+    def reuse(self, *, coarse: bool) -> Choice:
+        """Settle among the last search's shortlists; `coarse` does so with int8 centroids."""
+        return Choice(REUSED, None, settle=self._settler(coarse), lists=True)
 
     def search(
         self, precision: kernels.Precision, centre: bool, basis: Array | int | None = None
@@ -67,7 +75,7 @@ class Shortlisting:
             prepare,
             functools.partial(passes.code, dictionary),
             find,
-            self._settle,
+            self._settler(coarse=basis is not None),
             unsure=basis is not None or precision != "int8",
             lists=self._kept,
         )
