@@ -48,6 +48,8 @@ SHAPES = {
         Shape("blobs", 2_000_000, 48, 600, "spherical"),
         Shape("blobs", 400_000, 768, 500, "spherical"),
         Shape("blobs", 150_000, 3072, 1200, "euclidean"),
+        Shape("blobs", 300_000, 512, 1000, "euclidean", tight=True),
+        Shape("blobs", 600_000, 200, 2500, "spherical", tight=True),
     ],
 }
 PACKAGES = (

@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     k: int
     objective: "Objective" = "spherical"
     iterations: int = 10
+    tight: bool = False  # of blobs
 
     @property
     def operations(self) -> int:
@@ -24,17 +25,19 @@ class Shape(NamedTuple):
         return 2 * self.n * self.d * self.k * self.iterations
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.n:,} x {self.d:,}, k = {self.k:,}, {self.objective}"
+        kind = "tight " * self.tight + self.kind
+        return f"{kind} {self.n:,} x {self.d:,}, k = {self.k:,}, {self.objective}"
 
 
 Batches = Iterator[tuple[Any, Any]]  # rows, and a positive number for each that is to be kept
 
 
 def _blobs(shape: Shape) -> Batches:
-    """Overlapping clusters whose spectrum decays gently."""
+    """Clusters whose spectrum decays gently: 2k that overlap, or k tight ones."""
     import jax
 
-    centres = jax.random.normal(jax.random.key(0), (min(2 * shape.k, 4096), shape.d))
+    count, spread = (shape.k, 0.2) if shape.tight else (2 * shape.k, 1)
+    centres = jax.random.normal(jax.random.key(0), (min(count, 4096), shape.d))
     scale = (1 + np.arange(shape.d, dtype=np.float32)[None]) ** -0.25
 
     @jax.jit
@@ -42,7 +45,8 @@ def _blobs(shape: Shape) -> Batches:
         which, noise = jax.random.split(key)
         size = max(2**22 // shape.d, 1)
         return scale * (
-            jax.random.choice(which, centres, (size,)) + jax.random.normal(noise, (size, shape.d))
+            jax.random.choice(which, centres, (size,))
+            + spread * jax.random.normal(noise, (size, shape.d))
         )
 
     for index in range(shape.n):

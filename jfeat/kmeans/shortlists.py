@@ -21,7 +21,7 @@ class Labelled(NamedTuple):
     """
 
     candidates: Any  # [n, 1] or [n, LENGTH], best first
-    margins: Any = None  # [n]; 0 if the order is in doubt
+    margins: Any = None  # [n]; 0 if the order is in doubt, and -1 if the best may be missing too
 
 
 class Coded(NamedTuple):
@@ -54,20 +54,22 @@ def draw_up(dictionary: Dictionary, rows: Coded, old: Array) -> Labelled:
         missing = jnp.all(labels != old[:, :1], axis=1, keepdims=True) & (old[:, :1] >= 0)
         last = jnp.arange(LENGTH)[None] == LENGTH - 1
         return Labelled(jnp.where(missing & last, old[:, :1], labels), jnp.zeros_like(scale))
-    lead, spherical = scores[:, 0] - scores[:, 1], dictionary.objective == "spherical"
+    leads, spherical = scores[:, :1] - scores, dictionary.objective == "spherical"
     if book.bias is None:  # scores are whole numbers, and centroids have length 1
-        lead, radius, reach = lead * scale * book.scale, jnp.ones(()), squares
+        leads, radius, reach = leads * (scale * book.scale)[:, None], jnp.ones(()), squares
     else:
         radius = -2 * book.bias.mean()
         reach = squares + radius
     # Rounding adds a variance of 1/12 of a step's square to each value of a row and two centroids.
-    noise = jnp.hypot(scale * jnp.sqrt(radius), book.scale * jnp.sqrt(reach)) / 6**0.5
+    doubt = SURE * jnp.hypot(scale * jnp.sqrt(radius), book.scale * jnp.sqrt(reach)) / 6**0.5
+    lead, crowded = leads[:, 1], leads[:, -1] <= doubt
     margins = lead if spherical and book.bias is not None else lead * lax.rsqrt(reach)
-    return Labelled(labels, jnp.where((lead > SURE * noise) & (reach > 0), margins, 0))
+    sure = (lead > doubt) & (reach > 0)
+    return Labelled(labels, jnp.where(sure, margins, -crowded.astype(jnp.float32)))
 
 
 class Ranking(NamedTuple):
-    """Canonical centroids, ordered for a row by `x . point + bias`."""
+    """Canonical centroids, ordered for a row by `x . point`, or `(x - origin) . point + bias`."""
 
     points: kernels.Rounded  # [k, d]
     bias: Array | None = None  # [k]
@@ -83,8 +85,8 @@ def ranking(
     if objective != "euclidean":  # x . origin is the same for all candidates
         return Ranking(points)
     rounded = lax.optimization_barrier(points.codes).astype(jnp.float32) * points.scale[:, None]
-    bias = -jnp.sum(rounded * (origin[None] + 0.5 * rounded), axis=1)
-    return Ranking(points, bias, origin, jnp.sum(jnp.square(rounded), axis=1).mean())
+    squares = jnp.sum(jnp.square(rounded), axis=1)
+    return Ranking(points, -0.5 * squares, origin, squares.mean())
 
 
 def _sorted(entries: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
@@ -102,10 +104,12 @@ def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) 
     """Put `candidates` [n, LENGTH] in order."""
     (points, scale), bias, origin, radius = ranking
 
+    def view(x: Array) -> Array:
+        return x.astype(jnp.float32) if origin is None else x.astype(jnp.float32) - origin[None]
+
     def in_tile(tile: tuple[Array, Array]) -> Array:
         chosen = points.at[tile[1]].get(mode="promise_in_bounds").astype(jnp.float32)
-        rows = tile[0].astype(jnp.float32)
-        return jnp.einsum("nd,nmd->nm", rows, chosen, precision=lax.Precision.DEFAULT)
+        return jnp.einsum("nd,nmd->nm", view(tile[0]), chosen, precision=lax.Precision.DEFAULT)
 
     dots = map_tiles(in_tile, (x, candidates), power_of_two(max(2**13 // x.shape[1], 4)))
     dots = dots * scale[candidates] if points.dtype == jnp.int8 else dots
@@ -113,6 +117,5 @@ def settle(ranking: Ranking, x: Array, candidates: Array, objective: Objective) 
     scores = scores if bias is None else scores + bias[candidates]
     best, ordered = zip(*_sorted(list(zip(scores.T, candidates.T, strict=True))), strict=True)
     # A score changes by at most a centroid's step times the row's distance from it.
-    x = x.astype(jnp.float32) if origin is None else x.astype(jnp.float32) - origin[None]
-    reach = jnp.sum(jnp.square(x), axis=1) + (1e-37 if radius is None else radius + 1e-37)
+    reach = jnp.sum(jnp.square(view(x)), axis=1) + (1e-37 if radius is None else radius + 1e-37)
     return Labelled(jnp.stack(ordered, axis=1), (best[0] - best[1]) * lax.rsqrt(reach))

@@ -19,6 +19,7 @@ from jfeat.training.rows import LARGEST, Indexed, Rows
 
 # In these cases a few wrong labels can lead to another local minimum.
 DELICATE = 0.25  # a typical row has less than this share of the spread left
+TIGHT = 0.002  # (below this share, even two float32 searches disagree)
 CLUSTERED = 1.15  # or its second-best centroid leaves this many times what the best one does
 ALONE = 0.2  # or, at the start, many rows have this share of their gain from one centroid alone
 NARROW = 1e-3  # 1 - cosine, below which only a centred float32 search can tell centroids apart
@@ -98,11 +99,14 @@ class Audit:
         labels = np.asarray(
             assignment.ranked(centroids, self._x, 2, self.objective, self.centre, self.origin)
         )
+        self.labels = labels[:, 0]
         self._best = best = self._losses(labels[:, 0])
         self.left = float(np.average(best, weights=self.weights))
         apart = best > 1e-10 * self.spread  # a row that is a centroid says nothing
         typical = float(np.median(best[apart])) if apart.any() else 0.0
-        self.delicate = typical <= max(DELICATE * self.spread, NARROW * spherical)
+        self.tight = typical <= max(TIGHT * self.spread, NARROW * spherical)
+        self.delicate = self.tight or typical <= DELICATE * self.spread
+        self.clustered |= self._watchful and self.delicate
         if self._watchful and not self.clustered:
             second = self._losses(labels[:, 1])
             self.clustered = bool(np.mean(second > CLUSTERED * best) > 0.5)

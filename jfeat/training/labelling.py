@@ -1,7 +1,8 @@
 """Keeping every row's label up to date, while reading as little of the rows as will do."""
 
+import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,9 @@ class Labeller:
         kept.codes.flags.writeable = False
         return kept
 
+    def _noter(self, choice: Choice) -> Callable[[Any, Labelled], None]:
+        return functools.partial(self.marks.note, travel=choice.travel)
+
     def _search(self, due: Subset, choice: Choice, tick: Tick) -> None:
         codes, held = self._kept_codes(choice), self.marks.shortlists if choice.recalls else None
 
@@ -60,14 +64,14 @@ class Labeller:
             x = due.batch(index)[0]
             return choice.settle(x, choice.find(coded or choice.code(x), old).candidates)
 
-        due.each(find, lambda at, found: self.marks.note(at, found, choice.travel))
+        due.each(find, self._noter(choice))
 
     def _settle(self, due: Subset, choice: Choice) -> None:
         def settle(index: int) -> Any:
             assert choice.settle
             return choice.settle(due.batch(index)[0], due.columns(self.marks.shortlists, index))
 
-        due.each(settle, lambda at, found: self.marks.note(at, found, choice.travel))
+        due.each(settle, self._noter(choice))
 
     def update(self, choice: Choice, tick: Tick) -> None:
         marks, travel, due = self.marks, choice.travel, Subset(self.rows)
@@ -75,6 +79,10 @@ class Labeller:
             due = Subset.where(self.rows, lambda at: ~(marks.safety(at, travel) > choice.safety))
         if choice.searches:
             self._search(due, choice, tick)
-        if choice.settle and not choice.unsure:
-            self._settle(due.narrowed(marks.margins == 0) if choice.searches else due, choice)
+        if recheck := choice.recheck:
+            doubtful, crowded = due.narrowed(marks.margins == 0), due.narrowed(marks.margins < 0)
+            self._settle(doubtful, choice)
+            crowded.each(lambda index: recheck(crowded.batch(index)[0]), self._noter(choice))
+        elif choice.settle and not choice.unsure:
+            self._settle(due.narrowed(marks.margins <= 0) if choice.searches else due, choice)
         tick(self.rows.batches - due.batches * choice.searches)

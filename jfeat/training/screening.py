@@ -22,6 +22,7 @@ REGRET = 3e-4  # the most for one search, or for a shortlist over all the iterat
 CLUSTERED_REGRET = 1e-5  # the most for one search of rows that lie in separate clusters
 SKIPPED = 2e-5  # the most that one iteration gives up by skipping rows
 SETTLED = 0.05  # the most that the objective may fall while a shortlist is trusted
+CROWDED = 0.4  # the largest share of rows that is worth searching again in float32
 REMEMBERING = 2**26  # the most rows on a device that remember anything
 WORTHWHILE = 1e10  # about the multiply-adds in a pass, below which it costs less than an audit
 
@@ -60,6 +61,7 @@ class Screen:
         # compiling the steps. A spherical pass is still quicker for knowing that cosines are not
         # near 1.
         self._few = k <= 32 or (cpu and k * rows.d < max(2**13, 1.5 * WORTHWHILE / rows.n))
+        self._rechecks = self._skip and rows.d >= 32 and rows.n * k * rows.d >= 4 * WORTHWHILE
         useful = not self._few or (cpu and passes.objective == "spherical")
         if precision is None and useful and rows.n * (k + 32) * (rows.d + 32) >= WORTHWHILE:
             self._audit = Audit(rows, passes.objective, rng)
@@ -103,25 +105,44 @@ class Screen:
             yield choice
         yield listing.search("bfloat16", True)
 
-    def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
-        if audit.delicate or self._few:
-            return
-        if self._prune:
-            yield from self._listing(centroids, audit)
-            return
-        for centre in sorted({audit.centre, True}):
-            yield self._plain(centroids, "int8", centre)
-        yield self._plain(centroids, "bfloat16")
+    def _rechecking(self, centroids: Array, audit: Audit) -> Choice:
+        """An int8 search that leaves to float32 every comparison that it is unsure of."""
+        choice = Shortlisting(self.passes, centroids, audit, kept=True).search("int8", audit.centre)
+        exact = self._plain(centroids, "float32", audit.centre)
+        return choice._replace(
+            name="int8, checked in float32",
+            recheck=lambda x: exact.draft(x, None),
+            coding=("whole", audit.centre),
+        )
 
-    def _try(self, choice: Choice, audit: Audit, held: np.ndarray | None) -> Labelled:
-        """Label the audit's rows as a pass will label the others."""
+    def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
+        if self._few or audit.tight:
+            return
+        if audit.delicate:
+            yield from [self._rechecking(centroids, audit)] if self._rechecks else []
+        elif self._prune:
+            yield from self._listing(centroids, audit)
+        else:
+            for centre in sorted({audit.centre, True}):
+                yield self._plain(centroids, "int8", centre)
+            yield self._plain(centroids, "bfloat16")
+
+    def _try(self, choice: Choice, audit: Audit, held: np.ndarray | None) -> Labelled | None:
+        """Label the audit's rows as a pass will label the others, if that saves any work."""
         found = audit.run(choice.draft, held) if choice.searches else Labelled(held)
         if not choice.settle:
             return found
         settled = audit.run(choice.settle, found.candidates)
         if found.margins is None or choice.unsure:
             return settled
-        sure = found.margins > 0
+        sure, crowded = found.margins > 0, found.margins < 0
+        if choice.recheck:
+            if crowded.mean() > CROWDED:
+                return None
+            settled = Labelled(
+                np.where(crowded[:, None], audit.labels[:, None], settled.candidates),
+                np.where(crowded, 0, settled.margins),
+            )
         return Labelled(
             np.where(sure[:, None], found.candidates, settled.candidates),
             np.where(sure, found.margins, settled.margins),
@@ -150,6 +171,8 @@ class Screen:
             follows = not choice.searches or safeties is not None
             recalls = follows and (choice.unsure or not choice.searches)
             found = self._try(choice, audit, marks.shortlists if recalls else None)
+            if found is None:
+                continue
             regrets = audit.regrets(found.candidates[:, 0], marks.labels if follows else None)
             safety, due = math.inf, np.ones(len(regrets), bool)
             if safeties is not None:
