@@ -81,7 +81,8 @@ class Screen:
             return plain(self.passes, centroids, Search(precision, centre=centre))
         fastest = kernels.default_kernel(precision, self.passes.mesh.local_devices[0])
         search = Search(precision, self._kernel or fastest, centre)
-        return plain(self.passes, centroids, search, self._audit and self._audit.origin)
+        origin = self._audit.origin if self._audit else None
+        return plain(self.passes, centroids, search, origin)
 
     def _listing(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
         listing = Shortlisting(self.passes, centroids, audit, kept=self._remember)
@@ -119,7 +120,8 @@ class Screen:
         if self._few or audit.tight:
             return
         if audit.delicate:
-            yield from [self._rechecking(centroids, audit)] if self._rechecks else []
+            if self._rechecks:
+                yield self._rechecking(centroids, audit)
         elif self._prune:
             yield from self._listing(centroids, audit)
         else:

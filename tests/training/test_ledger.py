@@ -97,6 +97,17 @@ def test_separate_clusters_end_in_the_float32_minimum(seed):
     np.testing.assert_allclose(default.objective, exact.objective, rtol=2e-4)
 
 
+@pytest.mark.parametrize("objective", ["spherical", "euclidean"])
+def test_tight_clusters_are_searched_in_int8_and_end_where_float64_does(objective):
+    x = normal(100, 96, seed=1)[np.arange(8000) % 100] + normal(8000, 96) / 5
+    start = np.concatenate([x[:100], x[100:600:100]])  # six share a cluster: too many to list
+    found = fit(x, start, objective, iterations=6)
+    centroids, left = lloyd(x, start, objective, np.ones(len(x)), 6)
+    assert set(found.search) == {"int8, checked in float32"}
+    np.testing.assert_allclose(found.centroids, centroids, atol=1e-4)
+    np.testing.assert_allclose(found.objective, left, rtol=1e-4)
+
+
 def test_scattered_rows_of_a_large_file_are_read_in_order(tmp_path):
     file = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.float32, (100_000, 1024))
     at = np.array([0, 32_767, 32_768, 70_000, 99_999])
