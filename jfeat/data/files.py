@@ -1,10 +1,12 @@
 """Images in files and in tar archives."""
 
+import contextlib
 import lzma
 import os
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 from jfeat.data.images import MOST_BYTES, SUFFIXES, reason
@@ -12,6 +14,7 @@ from jfeat.data.source import Item, Source, attempt, in_jobs, stamp_of
 from jfeat.errors import InputError, require
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_AHEAD = 16  # files that are requested at once
 _DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -41,10 +44,33 @@ def walk(folder: str, faults: list[tuple[str, str]]) -> list[str]:
     return sorted(found)
 
 
+def _request(path: str) -> None:
+    """Have the system begin to read a file. This is only a hint, which macOS does not take."""
+    with contextlib.suppress(OSError, AttributeError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.posix_fadvise(descriptor, 0, 2**24, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class _ReadAhead:
+    """A job of paths, whose next files come from the disk while the last ones are decoded."""
+
+    items: list[Item]
+
+    def __iter__(self) -> Iterator[Item]:
+        for start in range(-_AHEAD, len(self.items), _AHEAD):
+            for _, path in self.items[start + _AHEAD : start + 2 * _AHEAD]:
+                _request(path)
+            yield from self.items[max(start, 0) : start + _AHEAD]
+
+
 def image_files(paths: Sequence[str]) -> Source:
     stamps = attempt(lambda i: stamp_of(paths[i]), range(len(paths)))
     stamp = ",".join(str(stamp) for _, stamp in stamps)
-    return Source(paths, stamp, lambda numbers: in_jobs((i, paths[i]) for i in numbers))
+    return Source(paths, stamp, lambda some: map(_ReadAhead, in_jobs((i, paths[i]) for i in some)))
 
 
 def _open(path: str) -> IO[Any]:

@@ -1,24 +1,22 @@
 """Thumbnails, decoded once and in parallel into a file that later runs map."""
 
 import contextlib
-import errno
 import json
 import os
 import shutil
 import tempfile
 import time
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import joblib
 import numpy as np
 
-from jfeat.data.images import Geometry, reason, thumbnail
-from jfeat.data.source import Item
+from jfeat.data.images import Geometry
 from jfeat.data.sources import Manifest, digest
+from jfeat.data.worker import Decoded, decode_job
 from jfeat.errors import require
 from jfeat.storage import cache_folder
 
@@ -40,39 +38,9 @@ class Store(NamedTuple):
         return self.pixels[row, :h, :w] if h <= w else self.pixels[row, :w, :h].swapaxes(0, 1)
 
 
-# An image's number, with its (h, w, checksum, whether it grew) or why it could not be used.
-_Decoded = list[tuple[int, tuple[int, int, int, bool] | str]]
-
-
-def _decode_job(offset: int, job: Iterable[Item], geometry: Geometry, folder: Path) -> _Decoded:
-    """Decode some images straight into their rows of the store."""
-    warnings.filterwarnings("ignore", module="PIL")  # about metadata that is not used
-    canvas = np.zeros((geometry.short, geometry.long, geometry.channels), np.uint8)
-    row_of = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
-    done: _Decoded = []
-    with open(folder / "pixels", "r+b", buffering=0) as file:
-        for number, raw in job:
-            try:
-                if isinstance(raw, Exception):
-                    raise raw
-                pixels, grew = thumbnail(raw, geometry)
-            except Exception as error:  # decoders raise many kinds
-                done.append((offset + number, reason(error)))
-                continue
-            h, w = pixels.shape[:2]
-            canvas[:] = 0
-            lying = pixels if h <= w else pixels.swapaxes(0, 1)
-            canvas[: min(h, w), : max(h, w)] = np.atleast_3d(lying)
-            at = int(row_of[offset + number]) * canvas.nbytes
-            if os.pwrite(file.fileno(), canvas.data, at) < canvas.nbytes:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
-            done.append((offset + number, (h, w, zlib.crc32(canvas.data), grew)))
-    return done
-
-
 def _decode(
     manifest: Manifest, numbers: np.ndarray, geometry: Geometry, folder: Path
-) -> Iterator[_Decoded]:
+) -> Iterator[Decoded]:
     pool = joblib.Parallel(
         -1,
         prefer="processes" if len(numbers) >= _WORTH_PROCESSES else "threads",
@@ -81,7 +49,7 @@ def _decode(
         max_nbytes=None,
         idle_worker_timeout=5,  # they hold memory, and keep a `multiprocessing` child from ending
     )
-    work = joblib.delayed(_decode_job)
+    work = joblib.delayed(decode_job)
     return pool(work(*job, geometry, folder) for job in manifest.jobs(numbers))
 
 
