@@ -31,8 +31,17 @@ def _bare(files: list[Path]) -> None:
             np.asarray(image.convert("L").resize((128, 96), Image.Resampling.BILINEAR))
 
 
+def _uncache(files: list[Path]) -> None:
+    for file in files:
+        with open(file, "rb", buffering=0) as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 10) -> None:
-    """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core."""
+    """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core.
+
+    Both read from the disk, as a first run does. With TMPDIR=/dev/shm, both read from memory.
+    """
     import skimage.data
 
     from jfeat.data import list_images, store
@@ -47,6 +56,7 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
         os.sync()
 
         def loop() -> float:
+            _uncache(files)
             return _seconds(lambda: pool.map(_bare, [files[i::cores] for i in range(cores)]))
 
         def stored() -> float:
@@ -55,6 +65,7 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
                 np.random.default_rng(0).permutation(images),
                 Geometry(96, 128, 32, 1),
             )
+            _uncache(files)
             with tempfile.TemporaryDirectory() as os.environ["JFEAT_CACHE"]:
                 return _seconds(
                     lambda: store.decode(list_images(folder), numbers, geometry, keep=True)
