@@ -14,6 +14,7 @@ from jax import Array
 
 from jfeat.arrays import ceil_div
 from jfeat.kmeans import Objective, assignment, matching
+from jfeat.kmeans.shortlists import Labelled
 from jfeat.training import mesh as meshes
 from jfeat.training.rows import LARGEST, Indexed, Rows
 
@@ -71,19 +72,27 @@ class Audit:
         apart = np.median(np.square(x - np.roll(x, len(x) // 2, axis=0)).sum(axis=1))
         return float(apart / (4 if self.objective == "spherical" else 2))
 
-    def leading_directions(self, rng: np.random.Generator) -> np.ndarray | int | None:
-        """A basis for a search along a few directions, if much of the variance lies in them."""
-        x = self.x
-        m = min(x.shape[1] // 192 * 32, 256, len(x) // 4)
-        if not m:
-            return None
-        x = x / np.abs(x).max().clip(1e-37)
+    def _varying(self) -> np.ndarray:
+        """The sample, less whatever no search need look at."""
+        x = self.x / np.abs(self.x).max().clip(1e-37)
         if self.objective == "spherical":
             x = x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-37)
-        x = x if self.objective == "gain-shape" else x - x.mean(axis=0)
-        quarter = x.shape[1] // 256 * 64  # rows from a PCA begin with their leading directions
-        if quarter >= 256 and np.square(x[:, :quarter]).sum() > np.square(x).sum() / 2:
-            return quarter
+        return x if self.objective == "gain-shape" else x - x.mean(axis=0)
+
+    def leading_columns(self) -> int | None:
+        """The first quarter of wide rows, if it holds most of the variance, as after a PCA."""
+        quarter = self.x.shape[1] // 256 * 64
+        if quarter < 256:
+            return None
+        squares = np.square(self._varying()).sum(axis=0)
+        return quarter if squares[:quarter].sum() > squares.sum() / 2 else None
+
+    def leading_directions(self, rng: np.random.Generator) -> np.ndarray | None:
+        """A basis for a search along a few directions, if much of the variance lies in them."""
+        m = min(self.x.shape[1] // 192 * 32, 256, len(self.x) // 4)
+        if not m:
+            return None
+        x = self._varying()
         held, x = x[::8], np.delete(x, slice(None, None, 8), axis=0)
         basis = rng.standard_normal((x.shape[1], m), np.float32)
         for slack in (0.1, 0):  # subspace iteration
@@ -96,9 +105,7 @@ class Audit:
         """Label the sample exactly, and see what is `left` and what the rows are like."""
         first, spherical = self._centroids is None, self.objective == "spherical"
         self._centroids = centroids
-        labels = np.asarray(
-            assignment.ranked(centroids, self._x, 2, self.objective, self.centre, self.origin)
-        )
+        labels = self._best_two(self._x)
         self.labels = labels[:, 0]
         self._best = best = self._losses(labels[:, 0])
         self.left = float(np.average(best, weights=self.weights))
@@ -117,6 +124,19 @@ class Audit:
         if not (self.centre or self.wide):
             self.centre = True
             self.look(centroids)
+
+    def _best_two(self, x: Array) -> np.ndarray:
+        options = self.objective, self.centre, self.origin
+        return np.asarray(assignment.ranked(self._centroids, x, 2, *options))
+
+    def exact(self, x: np.ndarray) -> Labelled:
+        """Label any rows as `look` does, in pieces of the size that it has compiled."""
+
+        def best(start: int) -> np.ndarray:
+            piece = x.take(start + np.arange(len(self.x)), axis=0, mode="clip")
+            return self._best_two(meshes.replicate(self._mesh, piece.astype(self.x.dtype)))[:, :1]
+
+        return Labelled(np.concatenate([best(start) for start in range(0, len(x), len(self.x))]))
 
     def run(self, label: Callable[..., Any], *columns: Any) -> Any:
         """What `label` says of the sample and these values of its rows, on the host."""

@@ -19,8 +19,9 @@ class Choice(NamedTuple):
     code: Callable[[Array], Any] = lambda x: x
     find: Callable[[Any, Any], Labelled] = lambda _, held: Labelled(held)  # held: see `recalls`
     settle: Callable[[Array, Any], Labelled] | None = None
-    recheck: Callable[[Array], Labelled] | None = None  # rows whose best may not be a candidate
+    recheck: Callable[[np.ndarray], Labelled] | None = None  # rows whose best may be no candidate
     unsure: bool = False  # whether `find` leaves every row in doubt
+    blind: bool = False  # whether `find` ignores most directions
     coding: Hashable = None  # if codes are worth keeping, the same for choices that share them
     lists: bool = False  # whether a later iteration may want this one's candidates
     recalls: bool = False  # whether `find` is to be given the rows' shortlists, rather than None

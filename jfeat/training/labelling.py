@@ -73,16 +73,23 @@ class Labeller:
 
         due.each(settle, self._noter(choice))
 
+    def _recheck(self, due: Subset, choice: Choice) -> None:
+        def recheck(index: int) -> Labelled:
+            assert choice.recheck
+            return choice.recheck(np.asarray(due.batch(index)[0])[: due.count(index)])
+
+        due.each(recheck, self._noter(choice))
+
     def update(self, choice: Choice, tick: Tick) -> None:
         marks, travel, due = self.marks, choice.travel, Subset(self.rows)
         if travel is not None and choice.safety < math.inf:
             due = Subset.where(self.rows, lambda at: ~(marks.safety(at, travel) > choice.safety))
         if choice.searches:
             self._search(due, choice, tick)
-        if recheck := choice.recheck:
+        if choice.recheck:
             doubtful, crowded = due.narrowed(marks.margins == 0), due.narrowed(marks.margins < 0)
             self._settle(doubtful, choice)
-            crowded.each(lambda index: recheck(crowded.batch(index)[0]), self._noter(choice))
+            self._recheck(crowded, choice)
         elif choice.settle and not choice.unsure:
             self._settle(due.narrowed(marks.margins <= 0) if choice.searches else due, choice)
         tick(self.rows.batches - due.batches * choice.searches)

@@ -19,10 +19,12 @@ from jfeat.training.rows import Rows
 from jfeat.training.searches import Shortlisting, plain
 
 REGRET = 3e-4  # the most for one search, or for a shortlist over all the iterations that use it
+BLIND_REGRET = 2e-4  # the most for a search that makes the same mistakes in every iteration
 CLUSTERED_REGRET = 1e-5  # the most for one search of rows that lie in separate clusters
 SKIPPED = 2e-5  # the most that one iteration gives up by skipping rows
 SETTLED = 0.05  # the most that the objective may fall while a shortlist is trusted
 CROWDED = 0.4  # the largest share of rows that is worth searching again in float32
+FORMATIVE = 2  # iterations in which separate clusters may not show yet
 REMEMBERING = 2**26  # the most rows on a device that remember anything
 WORTHWHILE = 1e10  # about the multiply-adds in a pass, below which it costs less than an audit
 
@@ -53,7 +55,7 @@ class Screen:
         prune &= cpu and kernel in (None, "portable") and mesh.shape[meshes.MODEL] == 1
         prune &= precision is None
         self.passes, self._precision, self._kernel = passes, precision, kernel
-        self._prune = prune
+        self._prune, self._looks = prune, 0
         self._remember = prune and rows.size * rows.batches <= REMEMBERING
         self._skip = skip and self._remember
         self._audit: Audit | None = None
@@ -65,7 +67,10 @@ class Screen:
         useful = not self._few or (cpu and passes.objective == "spherical")
         if precision is None and useful and rows.n * (k + 32) * (rows.d + 32) >= WORTHWHILE:
             self._audit = Audit(rows, passes.objective, rng)
-            basis = self._audit.leading_directions(rng) if prune and k >= 1024 else None
+            basis: np.ndarray | int | None = None
+            if prune and k >= 1024:  # where rows are skipped, first columns save no time
+                columns = None if self._skip else self._audit.leading_columns()
+                basis = columns or self._audit.leading_directions(rng)
             self._basis = basis if isinstance(basis, int) else meshes.replicate(mesh, basis)
             self._marks, self._travel = Marks(len(self._audit.x)), np.zeros(k, np.float32)
         self.forget()
@@ -91,29 +96,22 @@ class Screen:
         if fresh and not audit.clustered:
             yield listing.reuse(coarse=basis is not None)
         if basis is not None:
-            # First columns are quicker to round again, from rows that are read for settling anyway.
-            coding = None if isinstance(basis, int) else ("basis", audit.centre)
-            yield listing.search("int8", audit.centre, basis)._replace(coding=coding)
-        hasty = self._skip and not audit.clustered and not self._travel.any()
-        if hasty and basis is not None:  # a longer list would be compiled for this pass alone
-            yield self._plain(centroids, "int8", audit.centre)
+            choice = listing.search("int8", audit.centre, basis)
+            yield choice._replace(coding=("basis", audit.centre), blind=not isinstance(basis, int))
+        if self._skip and (audit.clustered or self._looks <= FORMATIVE):
+            yield self._rechecking(centroids, audit)
         for centre in sorted({audit.centre, True}):
             choice = listing.search("int8", centre)._replace(unsure=not self._skip)
             if basis is None and centre == audit.centre:
                 choice = choice._replace(coding=("whole", centre))
-            if hasty:
-                yield choice._replace(settle=None)  # no margin outlasts the first update
             yield choice
         yield listing.search("bfloat16", True)
 
     def _rechecking(self, centroids: Array, audit: Audit) -> Choice:
         """An int8 search that leaves to float32 every comparison that it is unsure of."""
         choice = Shortlisting(self.passes, centroids, audit, kept=True).search("int8", audit.centre)
-        exact = self._plain(centroids, "float32", audit.centre)
         return choice._replace(
-            name="int8, checked in float32",
-            recheck=lambda x: exact.draft(x, None),
-            coding=("whole", audit.centre),
+            name="int8, checked in float32", recheck=audit.exact, coding=("whole", audit.centre)
         )
 
     def _ladder(self, centroids: Array, audit: Audit) -> Iterator[Choice]:
@@ -167,6 +165,7 @@ class Screen:
         if audit is None:
             return self._plain(centroids, self._precision or "float32")
         audit.look(centroids)
+        self._looks += 1
         safeties, marks = self._safeties(centroids, audit), self._marks
         travel = self._travel if self._skip else None
         for choice in self._ladder(centroids, audit):
@@ -183,7 +182,8 @@ class Screen:
                 due = ~(safeties > safety)
                 regrets = np.where(due, regrets, stale)
             regret = regrets.sum() + (0 if choice.searches else self._regret)
-            if regret <= (CLUSTERED_REGRET if audit.clustered else REGRET):
+            most = CLUSTERED_REGRET if audit.clustered else BLIND_REGRET if choice.blind else REGRET
+            if regret <= most:
                 marks.note(due, Labelled(*(a if a is None else a[due] for a in found)), travel)
                 self._regret = regret
                 self._listed = audit.left if choice.searches and choice.lists else self._listed

@@ -43,7 +43,7 @@ class Shortlisting:
 
     def _settler(self, coarse: bool) -> Callable[[Array, Any], Labelled]:
         audit = self._audit
-        dtype = jnp.float32 if audit.clustered else jnp.int8 if coarse else jnp.bfloat16
+        dtype = jnp.int8 if coarse and not audit.clustered else jnp.float32
         if dtype not in self._settlers:
             ranking = _ranking(self._centroids, audit.objective, audit.centre, audit.origin, dtype)
             self._settlers[dtype] = functools.partial(self._passes.settle, ranking)

@@ -36,8 +36,12 @@ class Subset(Rows):
         at = np.flatnonzero(wanted) if self._at is None else self._at[wanted[self._at]]
         return self if len(at) == self.n else Subset(self._rows, at)
 
+    def count(self, index: int) -> int:
+        """A batch's rows, without its padding."""
+        return min(self.size, self.n - index * self.size)
+
     def numbers(self, index: int) -> Any:
-        cut = slice(index * self.size, min((index + 1) * self.size, self.n))
+        cut = slice(index * self.size, index * self.size + self.count(index))
         return cut if self._at is None else self._at[cut]
 
     def columns(self, arrays: Any, index: int) -> Any:
@@ -55,7 +59,7 @@ class Subset(Rows):
         """For each batch, `keep` its rows' numbers and the arrays that `work` gives for them."""
 
         def run(index: int) -> None:
-            count = min(self.size, self.n - index * self.size)
+            count = self.count(index)
             keep(self.numbers(index), jax.tree.map(lambda a: np.asarray(a)[:count], work(index)))
 
         list(in_order(run, range(self.batches), self.mesh))

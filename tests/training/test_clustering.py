@@ -173,7 +173,7 @@ def awkward(kind):
         return x * np.where(np.arange(48) < 2, 300, 1).astype(np.float32)
     if kind == "tight":
         return normal(800, 48, seed=1)[np.arange(24_000) % 800] + 0.003 * x
-    return x / (1 + np.arange(192, dtype=np.float32)) if kind == "decaying" else x
+    return x / (1 + np.arange(192, dtype=np.float32)) ** 0.85 if kind == "decaying" else x
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(screening, "WORTHWHILE", 0)
 
 
-def fit(x, start, objective, **options):
+def fit(x, start, objective, mesh="1x1", **options):
     return jfeat.fit_kmeans(
-        KEY, x, len(start), objective=objective, init=start, mesh="1x1", **options
+        KEY, x, len(start), objective=objective, init=start, mesh=mesh, **options
     )
 
 
@@ -97,6 +97,16 @@ def test_separate_clusters_end_in_the_float32_minimum(seed):
     np.testing.assert_allclose(default.objective, exact.objective, rtol=2e-4)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_clusters_that_show_only_after_some_iterations_end_in_the_float32_minimum(seed):
+    rng = np.random.default_rng(seed)
+    centres = normal(10, 192, seed=1)[np.arange(150) % 10] + 0.6 * normal(150, 192, seed=2)
+    x = centres[rng.integers(150, size=12000)] + normal(12000, 192, seed=3)
+    default, exact = (fit(x, x[:150], "euclidean", precision=p) for p in (None, "float32"))
+    assert all(search.startswith("int8") for search in default.search)
+    np.testing.assert_allclose(default.objective, exact.objective, rtol=2e-5)
+
+
 @pytest.mark.parametrize("objective", ["spherical", "euclidean"])
 def test_tight_clusters_are_searched_in_int8_and_end_where_float64_does(objective):
     x = normal(100, 96, seed=1)[np.arange(8000) % 100] + normal(8000, 96) / 5
@@ -117,10 +127,12 @@ def test_scattered_rows_of_a_large_file_are_read_in_order(tmp_path):
     np.testing.assert_array_equal(found, normal(5, 1024))
 
 
-def test_rows_from_a_pca_are_searched_on_their_first_columns():
+@pytest.mark.parametrize("mesh", ["1x1", "2x1"])
+def test_rows_from_a_pca_are_searched_on_their_leading_directions(mesh):
+    """On one device those are found anew. On two they are first columns."""
     x = normal(6000, 1024) / (1 + np.arange(1024, dtype=np.float32)) ** 0.6
     default, exact = (
-        fit(x, x[:1024], "spherical", iterations=4, precision=p) for p in (None, "float32")
+        fit(x, x[:1024], "spherical", mesh, iterations=4, precision=p) for p in (None, "float32")
     )
     assert any("leading" in search for search in default.search)
     assert default.objective[-1] < 1.001 * exact.objective[-1]
