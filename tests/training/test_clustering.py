@@ -166,14 +166,16 @@ def test_rows_that_are_already_sharded():
 
 
 def awkward(kind):
-    x = normal(24_000, 192 if kind == "decaying" else 48)
+    if decay := {"decaying": 0.85, "steep": 1}.get(kind):
+        return normal(24_000, 192) / (1 + np.arange(192, dtype=np.float32)) ** decay
+    x = normal(24_000, 48)
     if kind == "cone":
         return x + 100 * normal(48, seed=1)
     if kind == "huge dimensions":
         return x * np.where(np.arange(48) < 2, 300, 1).astype(np.float32)
     if kind == "tight":
         return normal(800, 48, seed=1)[np.arange(24_000) % 800] + 0.003 * x
-    return x / (1 + np.arange(192, dtype=np.float32)) ** 0.85 if kind == "decaying" else x
+    return x
 
 
 @pytest.mark.parametrize(
@@ -181,6 +183,7 @@ def awkward(kind):
     [
         ("plain", "gain-shape", "shortlist"),
         ("decaying", "euclidean", "leading directions"),
+        ("steep", "euclidean", "int8"),
         ("cone", "spherical", ""),
         ("cone", "gain-shape", "float32"),
         ("cone", "euclidean", "int8"),
