@@ -16,12 +16,12 @@ from tyro.conf import Positional
 import jfeat
 from jfeat import storage
 from jfeat.errors import require
+from jfeat.inference.cells import members_of
+from jfeat.inference.encoding import seen_by
+from jfeat.monitor import Monitor
 from jfeat.network import locate
 from jfeat.program import program
 from jfeat.report import invariance, pictures, plots, probe, probe_set
-from jfeat.training.cells import members_of
-from jfeat.training.encoding import seen_by
-from jfeat.training.monitor import Monitor
 
 
 def main(

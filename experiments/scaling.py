@@ -19,13 +19,14 @@ import tyro
 
 import jfeat
 from jfeat import storage
+from jfeat.clustering.passes import Learner, Passes
+from jfeat.data.rows import DeviceRows
+from jfeat.parallel import hosts
+from jfeat.parallel.mesh import shard_rows
 from jfeat.program import program
 from jfeat.report import pictures, plots
-from jfeat.training import clustering, hosts
-from jfeat.training.mesh import shard_rows
-from jfeat.training.rows import DeviceRows
 
-from race.rows import matrix_rates
+from benchmarks.race.rows import matrix_rates
 
 Mode = Literal["strong", "weak"]
 
@@ -41,13 +42,12 @@ def measure(shape: str, mode: Mode, n: int, k: int, d: int, iterations: int) -> 
         )
 
     x = DeviceRows(mesh, shard_rows(mesh, lambda shard: draw(shard + 1, rows // data)))
-    start = jfeat.kmeans.matching.canonical(draw(0, cells), "gain-shape")
-    how = clustering.Learner("gain-shape", precision="int8")  # every iteration does the same work
+    start = jfeat.kmeans.objectives.canonical(draw(0, cells), "gain-shape")
+    how = Learner("gain-shape", precision="int8")  # every iteration does the same work
     clock = [time.perf_counter()]
-    for step in clustering.iterate(
-        jax.random.key(0), x, start, how, range(iterations + 1), lambda *_: None
-    ):
-        step.centroids.block_until_ready()
+    passes = Passes(jax.random.key(0), x, start, how, iterations + 1)
+    for _ in passes.run(range(iterations + 1), lambda *_: None):
+        passes.centroids.block_until_ready()
         clock.append(time.perf_counter())
     first, seconds = clock[1] - clock[0], float(np.median(np.diff(clock[1:])))
     return {

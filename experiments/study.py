@@ -11,8 +11,8 @@ import jfeat
 from jfeat import storage
 from jfeat.data.sources import digest
 from jfeat.errors import require
+from jfeat.parallel import hosts
 from jfeat.report import probe, probe_set
-from jfeat.training import hosts
 
 
 def add_layer(

@@ -1,13 +1,17 @@
 """Array helpers shared by the pure modules: tiling, collectives and exact products."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
 
 
 def outgrows_float32(a: Any) -> bool:
@@ -51,12 +55,14 @@ def unit(x: Array) -> Array:
     return x * inverse_norm(x)[..., None]
 
 
-def pad_rows(x: Array, rows: int, *, repeat_first: bool = False) -> Array:
-    """Extend the first axis to `rows` with zeros, or with copies of the first row."""
-    if rows == len(x):
-        return x
-    fill = x[:1] if repeat_first else jnp.zeros_like(x[:1])
-    return jnp.concatenate([x, jnp.broadcast_to(fill, (rows - len(x), *x.shape[1:]))])
+def pad_rows(x: Array, rows: int) -> Array:
+    """Extend the first axis to `rows` with zeros."""
+    return x if rows == len(x) else jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+def take(a: Any, at: Array, axis: int = 0) -> Array:
+    """The entries `at`; the last stands in for any beyond the end."""
+    return a.take(at, axis=axis, mode="clip")
 
 
 def psum(tree: T, axis: str | None) -> T:
@@ -85,7 +91,15 @@ def own_rows(shard: Array, at: Array, axis: str | None) -> tuple[Array, Array]:
 def take_rows(shard: Array, at: Array, axis: str | None) -> Array:
     """The float32 rows `at` [n] of a sharded matrix, on every shard."""
     at, mine = own_rows(shard, at, axis)
-    return psum(jnp.where(mine[:, None], shard[at].astype(jnp.float32), 0), axis)
+    return psum(jnp.where(mine[:, None], take(shard, at).astype(jnp.float32), 0), axis)
+
+
+def same_key(key: Array, axis: str | None) -> Array:
+    """The first shard's key, on every shard."""
+    if axis is None:
+        return key
+    data = lax.psum(jnp.where(lax.axis_index(axis) == 0, jax.random.key_data(key), 0), axis)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
 def best_over(labels: Array, scores: Array, share: int, axis: str | None) -> tuple[Array, Array]:
@@ -101,9 +115,10 @@ def gather(tree: T, axis: str) -> T:
 
     def place(a: Array) -> Array:
         whole = jnp.zeros_like(a, shape=(lax.axis_size(axis), *a.shape))
-        return whole.at[lax.axis_index(axis)].set(a).reshape(-1, *a.shape[1:])
+        whole = whole.at[lax.axis_index(axis)].set(a).reshape(-1, *a.shape[1:])
+        return lax.psum(whole, axis).astype(a.dtype)  # unlike all_gather, known to be replicated
 
-    return lax.psum(jax.tree.map(place, tree), axis)  # unlike all_gather, known to be replicated
+    return jax.tree.map(place, tree)
 
 
 def varying_axes(tree: Any) -> Any:
@@ -116,51 +131,71 @@ def varying_axes(tree: Any) -> Any:
 
 def varying_like(tree: T, *others: Any) -> T:
     """Make a loop's first carry vary over the same `shard_map` axes as `others`."""
-    leaves = [leaf for leaf in jax.tree.leaves(others) if jax.typeof(leaf).manual_axis_type.varying]
+    axes = varying_axes(others).varying
 
     def lift(carry: Array) -> Array:
-        for leaf in leaves:
-            carry = carry + jnp.zeros_like(leaf, shape=(), dtype=carry.dtype)
-        return carry
+        missing = tuple(axes - varying_axes(carry).varying)
+        return lax.pcast(carry, missing, to="varying") if missing else carry
 
     return jax.tree.map(lift, tree)
 
 
-def _tiling(rows: Any, most: int) -> tuple[int, int, Callable[[Array], Any]]:
-    """The row count, the tile size and a slicer. The last tile overlaps, so nothing is padded."""
-    n = len(jax.tree.leaves(rows)[0])
-    tile = min(n, even_tile(n, most, 16 if most % 16 == 0 else 1)) if n else 0
-    return n, tile, lambda at: jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, at, tile), rows)
+def loop(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    """`lax.while_loop`, with each part of the carry varying over the axes that `body` gives it."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        body, before = jax.jit(body), None
+        while before != (now := jax.tree.map(jax.typeof, carry)):
+            carry, before = (
+                jax.tree.map(varying_like, carry, body(carry)),
+                now,
+            )  # only types are used
+    return lax.while_loop(goes_on, body, carry)
+
+
+def any_sharding(f: F) -> F:
+    """Let `f` take arrays that are sharded over explicit mesh axes. Its result is replicated."""
+
+    @functools.wraps(f)
+    def run(*args: Any, **options: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, options))
+        arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, Array)}
+        meshes = [m for a in arrays.values() if (m := jax.typeof(a).sharding.mesh).explicit_axes]
+        if not meshes:
+            return f(*args, **options)
+
+        def on(arrays: dict[int, Array]) -> Any:
+            args, options = jax.tree.unflatten(
+                structure, [arrays.get(i, a) for i, a in enumerate(leaves)]
+            )
+            return f(*args, **options)
+
+        def automatic(arrays: dict[int, Array]) -> Any:
+            with jax.sharding.use_abstract_mesh(meshes[0]):
+                return jax.sharding.auto_axes(on, out_sharding=jax.P())(arrays)
+
+        return jax.jit(automatic)(arrays)
+
+    return cast(F, run)
 
 
 def map_tiles(f: Callable[[Any], T], rows: Any, most: int) -> T:
-    """`f(rows)` for an `f` that treats rows independently, at most `most` rows at a time."""
-    n, tile, cut = _tiling(rows, most)
+    """`f(rows)` for an `f` that treats rows independently, at most `most` rows at a time.
+
+    The last tile overlaps the one before, so nothing is padded.
+    """
+    n = len(jax.tree.leaves(rows)[0])
+    tile = min(n, even_tile(n, most, 16 if most % 16 == 0 else 1)) if n else 0
     if tile == n:
         return f(rows)
-    tiles = lax.map(lambda at: f(cut(at)), jnp.arange(0, n, tile))
+    at_once = jax.jit(  # so that it is traced once
+        lambda at: f(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, at, tile), rows))
+    )
 
-    def join(y: Array) -> Array:
-        whole = y.reshape(-1, *y.shape[2:])
-        return jnp.concatenate([whole[:-tile], y[-1, len(whole) - n :]]) if n % tile else whole
+    def fill(whole: T, at: Array) -> tuple[T, None]:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
+        return jax.tree.map(write, whole, at_once(at)), None
 
-    return jax.tree.map(join, tiles)
-
-
-def fold_tiles(
-    f: Callable[[T, Any, Array], T], carry: T, rows: Any, weights: Array, most: int, *uses: Any
-) -> T:
-    """Thread `carry` through `f(carry, rows, weights)` by tiles; a row has its weight in just one.
-
-    `uses` are the other arrays that `f` reads, if they may vary over a `shard_map` axis.
-    """
-    n, tile, cut = _tiling((rows, weights), most)
-    if tile == n:
-        return f(carry, rows, weights)
-
-    def body(carry: T, at: Array) -> tuple[T, None]:
-        rows, weights = cut(at)
-        unseen = jnp.arange(tile) >= at - (n - tile)
-        return f(carry, rows, jnp.where(unseen, weights, 0)), None
-
-    return lax.scan(body, varying_like(carry, rows, weights, uses), jnp.arange(0, n, tile))[0]
+    starts = jnp.arange(0, n, tile, dtype=jnp.int32)
+    like = at_once(starts[0])  # never computed
+    empty = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(n, *a.shape[1:])), like)
+    return lax.scan(fill, empty, starts)[0]

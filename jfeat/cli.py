@@ -17,7 +17,7 @@ Settings = Annotated[Config, tyro.conf.arg(name="")]
 
 
 def _say(text: object) -> None:
-    from jfeat.training.hosts import is_first
+    from jfeat.parallel.hosts import is_first
 
     if is_first():
         print(text)
@@ -150,7 +150,7 @@ def encode(
     """
     with program():
         import jfeat
-        from jfeat.training.encoding import encode_to_file
+        from jfeat.inference.encoding import encode_to_file
 
         _say(
             f"Wrote {out} and "
@@ -188,13 +188,13 @@ def kmeans(
         tolerance: Stop once a pass lowers the objective by less than this share of it.
         batch_size: Update after each random batch of this many rows.
         top: Also write each row's best few centroids.
-        precision: Of the search in training; by default, the cheapest that is good enough.
+        precision: Search every row in every pass, starting at this precision.
         kernel: By default, the fastest known to work on this device.
         mesh: DATAxMODEL; by default, all devices share the rows.
     """
     with program():
-        from jfeat.training.cluster_files import cluster_files
-        from jfeat.training.clustering import Learner
+        from jfeat.clustering.files import cluster_files
+        from jfeat.clustering.passes import Learner
 
         how = Learner(objective, precision, kernel, batch_size=batch_size)
         options = {

@@ -18,6 +18,7 @@ from jfeat.arrays import (
     own_rows,
     pad_rows,
     pmax,
+    round_up,
     shard_start,
     take_rows,
     unit,
@@ -121,10 +122,8 @@ def grow(
     require(count and seeds.ndim == 1, f"seeds has shape {seeds.shape}; give a vector of indices")
     width = min(k, width or max(2**26 // count, 1))
     slots = min(count, 128 if on_cpu() else 1024)
-    padded = portable.padded_width(share)
-    seated = portable.seat(pad_rows(filters, padded))
-    own = portable.seat(jnp.arange(padded, dtype=jnp.int32))
-    seat_of = jnp.zeros(padded, jnp.int32).at[own].set(jnp.arange(padded, dtype=jnp.int32))
+    padded = round_up(share, portable.GROUP)
+    whole, own = pad_rows(filters, padded), jnp.arange(padded, dtype=jnp.int32)
     cell_at = jnp.where(own < share, own + shard_start(share, model_axis), k)[:, None]
     block = min(width, 32)
 
@@ -135,7 +134,7 @@ def grow(
             at = jnp.minimum(i * block + jnp.arange(block), width - 1)
             held = s.members[jnp.minimum(s.group, count - 1)[None], at[:, None]]
             cell, mine = own_rows(filters, jnp.abs(held) - 1, model_axis)
-            values = jnp.take_along_axis(cosines, seat_of[cell], axis=0)
+            values = jnp.take_along_axis(cosines, cell, axis=0)
             values = jnp.where(held < 0, -values, values)
             both = jnp.where(mine[None], jnp.stack([-values, values]), -1)
             return jnp.maximum(bounds, both.max(axis=1))
@@ -145,7 +144,7 @@ def grow(
         return -bounds[0], bounds[1]
 
     def add_one(s: _Growth) -> _Growth:
-        cosines = portable.product(seated, take_rows(filters, s.candidate, model_axis))
+        cosines = portable.product(whole, take_rows(filters, s.candidate, model_axis))
         low, high = extremes(s, cosines)
         flip = (not signed) & (-low > high) & (s.size > 0)
         fits = (s.size == 0) | (2 - 2 * jnp.maximum(jnp.where(flip, -high, low), -1) <= delta**2)
@@ -159,9 +158,7 @@ def grow(
         link = jnp.where(
             taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines))
         )
-        nearest, cosine = (
-            a[:, 0] for a in best_over(*portable.tournament(link), share, model_axis)
-        )
+        nearest, cosine = best_over(*portable.best(link), share, model_axis)
         goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
 
         group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on, dtype=jnp.int32) - 1)
@@ -259,6 +256,26 @@ def select(
     )
 
 
+def pooled(members: Array, respond: Callable[[Array], Array], at_once: int = 1) -> Array:
+    """Each group's largest response, if `respond` takes a cell of each: [groups] -> [groups, ...].
+
+    It asks about `at_once` members of each group in a step, and stops when all groups have ended.
+    """
+    block = even_tile(members.shape[1], at_once)
+    members = jnp.pad(members, ((0, 0), (0, -members.shape[1] % block)), constant_values=-1)
+
+    def of_block(block: Array) -> Array:
+        cells = jnp.where(block < 0, members[None, :, 0], block)
+        return functools.reduce(jnp.maximum, map(respond, cells))
+
+    def widen(best: Array, block: Array) -> tuple[Array, None]:
+        wider = lambda: jnp.maximum(best, of_block(block))  # noqa: E731
+        return lax.cond((block[0] >= 0).any(), wider, lambda: best), None
+
+    blocks = members.T.reshape(-1, block, len(members))
+    return lax.scan(widen, of_block(blocks[0]), blocks[1:])[0]
+
+
 def pool_rows(
     members: Array, responses: Array, activate: Callable[[Array], Array] = lambda a: a
 ) -> Array:
@@ -266,23 +283,12 @@ def pool_rows(
 
     [k, n] -> [groups, n]. Groups come in order of size, so a few at a time waste few lookups.
     """
-    block = even_tile(members.shape[1], 8)
-    members = jnp.pad(members, ((0, 0), (0, -members.shape[1] % block)), constant_values=-1)
 
-    def of_some(members: Array) -> Array:
-        def take(block: Array) -> Array:
-            cells = jnp.where(block < 0, members[None, :, 0], block)
-            found = [activate(responses.at[c].get(mode="promise_in_bounds")) for c in cells]
-            return functools.reduce(jnp.maximum, found)
+    def respond(cells: Array) -> Array:
+        return activate(responses.at[cells].get(mode="promise_in_bounds"))
 
-        def widen(best: Array, block: Array) -> tuple[Array, None]:
-            wider = lambda: jnp.maximum(best, take(block))  # noqa: E731
-            return lax.cond((block[0] >= 0).any(), wider, lambda: best), None
-
-        blocks = members.T.reshape(-1, block, len(members))
-        return lax.scan(widen, take(blocks[0]), blocks[1:])[0]
-
-    return map_tiles(of_some, members, max(len(members) // 8, 16) if on_cpu() else len(members))
+    most = max(len(members) // 8, 16) if on_cpu() else len(members)
+    return map_tiles(lambda some: pooled(some, respond, 8), members, most)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jfeat import grouping, patches, whitening
-from jfeat.arrays import map_tiles, matmul
+from jfeat.arrays import any_sharding, map_tiles, matmul
 from jfeat.devices import on_cpu
 from jfeat.errors import InputError, require
 
@@ -147,6 +147,13 @@ def forward(network: Network, images: Array, *, pool_last: bool = True) -> Array
     return map_tiles(lambda x: functools.reduce(lambda x, step: step(x), steps, x), maps, most)
 
 
+def input_shape(below: Network, field: Field) -> tuple[int, int]:
+    """The patch positions in one crop, and the values in a patch."""
+    image = jax.ShapeDtypeStruct((1, below.crop, below.crop, below.channels), jnp.uint8)
+    found = jax.eval_shape(lambda net, x: inputs(field, forward(net, x)), below, image)
+    return found.shape[1], found.shape[2]
+
+
 def whitened(network: Network, images: Array, index: int) -> Array:
     """What the filters of `network.layers[index]` see: [n, positions, m]."""
     layer = network.layers[index]
@@ -155,6 +162,7 @@ def whitened(network: Network, images: Array, index: int) -> Array:
     )
 
 
+@any_sharding
 @functools.partial(jax.jit, static_argnames=("index", "pool"))
 def _encode(network: Network, images: Array, index: int, pool: bool) -> Array:
     return forward(network.lowest(index + 1), images, pool_last=pool).reshape(len(images), -1)

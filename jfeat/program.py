@@ -27,8 +27,8 @@ def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
     """
     import jax
 
+    from jfeat.parallel import hosts, mesh
     from jfeat.storage import cache_folder
-    from jfeat.training import hosts, mesh
 
     log = logging.getLogger("jfeat")
     log.handlers, log.propagate = [_Notices()], False

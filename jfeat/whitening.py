@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jfeat.arrays import matmul, psum
+from jfeat.arrays import any_sharding, matmul, psum
 from jfeat.errors import require
 
 MOST_DIMENSIONS = 16384
@@ -46,6 +46,7 @@ def check_dimensions(d: int) -> None:
     )
 
 
+@any_sharding
 def moments(x: Array, *, weights: Array | None = None, data_axis: str | None = None) -> Moments:
     """The moments of rows [n, d], which may be sharded over `data_axis`."""
     require(x.ndim == 2, f"rows must be [n, d], not {x.shape}; flatten them")

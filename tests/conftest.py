@@ -11,10 +11,12 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # many tests compile the same
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import jax
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
-settings.register_profile("quick", max_examples=8, deadline=None, derandomize=True, database=None)
+settings.register_profile(
+    "quick", max_examples=8, phases=[Phase.generate], deadline=None, derandomize=True, database=None
+)
 settings.load_profile("quick")
 
 
@@ -41,3 +43,11 @@ def run(folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     jfeat.train(folder, support.TINY, out=out, mesh="1x1", progress=False)
     return out
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """Have small problems take the shortcuts that only large ones are worth compiling."""
+    from jfeat.kmeans import plan
+
+    monkeypatch.setattr(plan, "WORTHWHILE", 0)

@@ -1,6 +1,8 @@
 """The paper in slow, plain float64 NumPy: the oracle for the tests."""
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist
 
 
 def f64(a):
@@ -107,3 +109,42 @@ def encode(network, images):
         side = round(x.shape[1] ** 0.5)
         maps = pooled.reshape(len(x), side, side, -1)
     return found
+
+
+def unexplained(centroids, x, objective):
+    """[n, k], from differences, so that each row's figures are good to its own scale."""
+    x, centroids = f64(x), f64(centroids) if objective == "euclidean" else unit(centroids)
+    x = unit(x) if objective == "spherical" else x
+    if objective == "gain-shape":
+        return np.stack([np.square(x - np.outer(x @ c, c)).sum(1) for c in centroids], axis=1)
+    return cdist(x, centroids, "sqeuclidean") / (2 if objective == "spherical" else 1)
+
+
+def inexact(labels, centroids, x, objective):
+    """The rows whose labels [n] or [n, m] leave over 0.1% more unexplained than the best would,
+    beyond what rounding the row to float32 accounts for."""
+    left, labels = unexplained(centroids, x, objective), np.reshape(labels, (len(x), -1))
+    got, best = np.take_along_axis(left, labels, 1), np.sort(left, axis=1)[:, : labels.shape[1]]
+    size = 1 if objective == "spherical" else np.linalg.norm(f64(x), axis=1, keepdims=True)
+    return np.flatnonzero((np.sqrt(got) > np.sqrt(1.001 * best) + 2**-23 * size).any(axis=1))
+
+
+def lloyd(centroids, x, objective, iterations, weights=None):
+    """The centroids, and the objective before each update. An empty cell stays where it is."""
+    x, weights = f64(x), np.ones(len(x)) if weights is None else f64(weights)
+    centroids = f64(centroids) if objective == "euclidean" else unit(centroids)
+    x, left = unit(x) if objective == "spherical" else x, []
+    middle = np.median(x, axis=0) * (objective == "euclidean")
+    x, centroids = x - middle, centroids - middle
+    for _ in range(iterations):
+        dots = x @ centroids.T
+        dots = np.abs(dots) if objective == "gain-shape" else dots - np.square(centroids).sum(1) / 2
+        labels = dots.argmax(1)
+        gains = (x * centroids[labels]).sum(1) if objective == "gain-shape" else np.ones(len(x))
+        squares = np.square(x - gains[:, None] * centroids[labels]).sum(1)
+        left.append(np.average(squares, weights=weights) / (2 if objective == "spherical" else 1))
+        pull = csr_array((weights * gains, (labels, np.arange(len(x)))), (len(centroids), len(x)))
+        sums, mass = pull @ x, abs(pull).sum(1)[:, None]
+        moved = sums / np.where(mass > 0, mass, 1) if objective == "euclidean" else unit(sums)
+        centroids = np.where(mass > 0, moved, centroids)
+    return centroids + middle, np.array(left)

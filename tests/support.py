@@ -1,5 +1,6 @@
 """Inputs and processes for the tests."""
 
+import functools
 import json
 import os
 import subprocess
@@ -122,3 +123,17 @@ def objectives(run):
 def assert_same(a, b):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def on_mesh(f, shape, inputs, outputs):
+    """`f` under `shard_map`, with its axis names; on "1x1", just compiled."""
+    if shape == "1x1":
+        return jax.jit(functools.partial(f, data_axis=None, model_axis=None))
+    f = functools.partial(f, data_axis="data", model_axis="model")
+    return jax.jit(
+        jax.shard_map(f, mesh=jfeat.make_mesh(shape), in_specs=inputs, out_specs=outputs)
+    )
+
+
+each_mesh = pytest.mark.parametrize("mesh", ["1x1", pytest.param("2x2", marks=four_devices)])
+each_objective = pytest.mark.parametrize("objective", OBJECTIVES)

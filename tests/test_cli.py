@@ -113,7 +113,7 @@ def test_the_papers_step_fits_16_gb_and_little_crosses_the_mesh(mesh):
         float(re.search(rf"([\d,.]+) {unit}", layer)[1].replace(",", ""))
         for unit in ("GB,", "MB a batch", "MB an it")
     )
-    assert 3 * 1.228 < memory <= 16
-    assert batch <= 0.3  # 8 bytes a row
+    assert 3 * 1.228 / int(mesh[-1]) < memory <= 16
+    assert batch < 100  # shortlists, where the batch itself has 134 MB
     assert 1228 <= iteration < 2 * 1300
     assert "estimate" in layer

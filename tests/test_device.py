@@ -6,65 +6,49 @@ import pytest
 
 import jfeat
 from jfeat import grouping, kernels, kmeans, whitening
+from jfeat.kernels import trust
 
 import reference
 from support import KEY, OBJECTIVES, normal
 
-FUSED = kernels.default_kernel("int8")
+FUSED = kernels.default_kernel()
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="tests/kernels does this on a CPU")
+@pytest.mark.parametrize("kernel", sorted({FUSED, "portable"}))
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    ("d", "either_sign"), [(20, False), (64, True), (512, False), (2048, True)]
+)
+def test_no_search_has_to_be_dropped(kernel, precision, d, either_sign):
+    assert trust.agrees(kernel, precision, either_sign, d)
 
 
 @pytest.mark.skipif(FUSED == "portable", reason="this device has no fused kernel")
-@pytest.mark.parametrize(
-    ("n", "d", "k", "metric", "precision"),
-    [
-        (1, 1, 1, "distance", "int8"),
-        (777, 64, 6401, "absolute", "int8"),
-        (1000, 100, 70_001, "dot", "int8"),
-        (515, 512, 40_000, "distance", "int8"),
-        (3000, 2048, 20_001, "absolute", "int8"),
-        (300, 5000, 999, "dot", "int8"),
-        (300, 20, 300, "distance", "bfloat16"),
-        (999, 300, 5000, "dot", "bfloat16"),
-        (260, 1536, 9000, "absolute", "bfloat16"),
-    ],
-)
-def test_the_fused_kernel_agrees_with_the_portable_one(n, d, k, metric, precision):
-    x, centroids = normal(n, d), normal(k, d, seed=1)
+@pytest.mark.parametrize(("d", "k"), [(100, 70_001), (512, 40_000), (2048, 20_001)])
+def test_the_fused_kernel_over_several_spans(d, k):
+    x, centroids = normal(1000, d), normal(k, d, seed=1)
     centroids[k // 2 :] = centroids[: k - k // 2]  # ties
-
-    def search(kernel):
-        return jax.jit(
-            lambda c, x: kernels.search(
-                kernels.prepare(c, metric=metric, precision=precision, kernel=kernel), x
-            )
-        )(centroids, x)
-
-    fused, portable = search(FUSED), search("portable")
-    scores = np.abs(x @ centroids.T) if metric == "absolute" else x @ centroids.T
-    scores -= (metric == "distance") * np.square(centroids).sum(1) / 2
-    assert np.mean(scores[np.arange(n), fused.labels[:, 0]] >= scores.max(1) - 1e-2) > 0.85
-    assert np.mean(fused.labels == portable.labels) >= (
-        1 if precision == "int8" and metric != "distance" else 0.995
-    )
-    assert fused.labels.max() < max(k // 2, 1) + k % 2
-    np.testing.assert_allclose(fused.scores, portable.scores, rtol=1e-4, atol=1e-3)
+    labels = kmeans.assign(centroids, x, objective="spherical").labels
+    assert np.mean(labels == reference.scores(centroids, x, "spherical").argmax(1)) > 0.995
 
 
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="tests/clustering does this on a CPU")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_fit_gives_the_same_bits_every_time_and_the_float32_objective(objective):
-    x = normal(40_000, 48)
+    x = normal(40_000, 64)
     first, second, exact = (
         jfeat.fit_kmeans(
             KEY,
             x,
-            300,
+            512,
             objective=objective,
-            init=x[:300],
+            init=x[:512],
             iterations=3,
             precision=precision,
             mesh="1x1",
         )
-        for precision in ("int8", "int8", "float32")
+        for precision in (None, None, "float32")
     )
     np.testing.assert_array_equal(first.centroids, second.centroids)
     np.testing.assert_allclose(first.objective, exact.objective, rtol=1e-3)

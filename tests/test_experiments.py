@@ -8,6 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+import jfeat
+from jfeat.report import probe, probe_set
+
 import support
 from support import ROOT, TINY_FLAGS, finish, start
 
@@ -50,6 +53,13 @@ def test_stacks(name, folder, patches, tmp_path):
     assert json.loads((tmp_path / "run/config.json").read_text())["config"]["mirror"] == (
         name == "rare_faces"
     )
+
+
+def test_the_assembled_stack_can_be_probed(folder, patches, tmp_path):
+    arguments = folder, "--out", tmp_path / "run", "--seed", 1, *TINY_FLAGS
+    experiment("stack", *arguments, JAX_NUM_CPU_DEVICES=2)
+    result = probe.probe(jfeat.load(tmp_path / "run"), probe_set.load(patches), mesh="1x1")
+    assert result["layers"]["simple2"]["best"][0]["average_precision"] > 1.5 * result["chance"]
 
 
 def test_table1_then_invariance(run, folder, patches, tmp_path):
@@ -118,7 +128,7 @@ def test_scaling(tmp_path):
 @slow
 def test_the_benchmark_judges_everyone_alike(tmp_path):
     experiment(
-        "benchmark_kmeans",
+        "benchmarks/kmeans",
         "cpu",
         "--shapes",
         1,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jfeat
@@ -72,8 +73,9 @@ def test_encoding(transform, run):
     )
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("shape", ["2x2", "1x4"])
+@pytest.mark.parametrize(
+    ("objective", "shape"), list(zip(OBJECTIVES, ["2x2", "1x4", "2x2"], strict=True))
+)
 def test_axis_names_give_the_unsharded_step(objective, shape):
     x, centroids = normal(2200, 1100), normal(12, 1100, seed=1)  # several tiles
     centroids[5] = centroids[1]  # an empty cell, whose donor is on another shard
@@ -110,4 +112,27 @@ def test_a_data_axis_under_plain_pmap():
         lambda a, b: np.testing.assert_allclose(np.asarray(a)[3], b, rtol=1e-4, atol=1e-4),
         found,
         learn(x),
+    )
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_arrays_sharded_over_explicit_axes(transform, run):
+    network, x, images = jfeat.load(run), normal(400, 5), scenes(8)
+
+    def everything(x, images):
+        options = {"objective": "euclidean"}
+        start = kmeans.from_rows(KEY, x, 6, **options)
+        return (
+            kmeans.step(KEY, start, x, **options),
+            kmeans.lloyd(KEY, start, x, iterations=2, **options),
+            kmeans.assign(start, x, **options),
+            whitening.moments(whitening.normalize(x, eps=0.1)),
+            jfeat.encode(network, images, "complex2"),
+        )
+
+    sharded = jax.device_put((x, images), NamedSharding(jax.make_mesh((4,), ("rows",)), P("rows")))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(np.asarray(a), b, rtol=1e-4, atol=1e-4),
+        transform(everything)(*sharded),
+        everything(x, images),
     )

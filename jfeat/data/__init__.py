@@ -1,4 +1,7 @@
-"""From sources to thumbnails. Decoding runs in worker processes, so nothing here imports JAX."""
+"""From sources to thumbnails and crops, and rows from files.
+
+Decoding runs in worker processes, so only `crops`, `rows` and `buffers` import JAX.
+"""
 
 import lazy_loader
 

@@ -2,12 +2,12 @@
 
 A thread block takes a tile of rows and a span of centroids. One warpgroup copies operands into
 a ring of shared-memory slots. The others multiply 64 rows each by a tile of centroids and fold
-the result into a running best, which is kept per accumulator lane ([64, 8]) so that no value
-crosses threads until the end.
+the result into a running best and runner-up, which are kept per accumulator lane ([64, 8]) so that
+no value crosses threads until the end.
 """
 
-import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jfeat.arrays import ceil_div, even_tile, pad_rows, round_up, varying_axes
-from jfeat.kernels.portable import best_of_blocks
-from jfeat.kernels.types import Codebook, Match
+from jfeat.kernels.portable import joined
+from jfeat.kernels.types import Candidates, Codebook, Quantized
 
 ROWS = 64  # of one wgmma
 LANES = 8  # columns after which the accumulator's layout repeats
-SLICE_BITS = 5  # hold the number of an 8-column slice within a tile
-PACKABLE = 4096  # up to this d, an int8 dot leaves SLICE_BITS of an int32 free
 SHARED_BYTES = 224 * 1024
 _WHOLE: tuple[Any, ...] = (None,) if jax.__version_info__ < (0, 11) else ()  # load's index
 
@@ -56,43 +54,27 @@ def _spans(k: int, t: Tiling) -> tuple[int, int, int]:
     return group // together, ceil_div(k, group), together
 
 
-def _pad_depth(a: Array) -> Array:
-    size = a.dtype.itemsize
-    row_bytes = a.shape[1] * size
-    return jnp.pad(a, ((0, 0), (0, -row_bytes % tiling(row_bytes).depth // size)))
-
-
-def arrange(book: Codebook) -> Codebook:
-    """Pad codes to whole spans and whole copies."""
-    codes = _pad_depth(book.codes)
-    span, groups, together = _spans(book.k, tiling(codes.shape[1] * codes.dtype.itemsize))
-    pad = functools.partial(pad_rows, rows=span * groups * together, repeat_first=True)
-    bias = None if book.bias is None else pad(book.bias)
-    return dataclasses.replace(book, codes=pad(codes), bias=bias)
+def padded_shape(codes: Array, lanes: int) -> tuple[int, int]:
+    """Whole spans and whole copies."""
+    (k, d), size = codes.shape, codes.dtype.itemsize
+    t = tiling(d * size)
+    return math.prod(_spans(k, t)), round_up(d * size, t.depth) // size
 
 
 def _full(value: float, dtype: Any) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS, LANES), value, dtype), plgpu.Layout.WGMMA)
 
 
-def _fold_packed(
-    slices: list[Array], first: Array, best: Array, where: Array
-) -> tuple[Array, Array]:
-    """Integer scores carry their slice in the low bits: one multiply-add and one max each."""
-    low = 2**SLICE_BITS - 1
-    top = functools.reduce(jnp.maximum, [s * (low + 1) + (low - j) for j, s in enumerate(slices)])
-    score = top & ~low
-    better = score > best
-    return jnp.maximum(score, best), jnp.where(better, first + low - (top & low), where)
+Running = tuple[Array, Array, Array]  # each lane's best score, its slice, and the runner-up's score
 
 
-def _fold_plain(
-    slices: list[Array], first: Array, best: Array, where: Array
-) -> tuple[Array, Array]:
+def _fold(slices: list[Array], first: Array, running: Running) -> Running:
+    best, where, second = running
     where = where - first  # so that each slice's number is a constant
     for j, score in enumerate(slices):
+        second = jnp.maximum(second, jnp.minimum(score, best))
         best, where = jnp.maximum(score, best), jnp.where(score > best, _full(j, jnp.int32), where)
-    return best, where + first
+    return best, where + first, second
 
 
 class _Plan:
@@ -101,16 +83,14 @@ class _Plan:
     def __init__(self, book: Codebook, rows: Array) -> None:
         (n, d), size = rows.shape, rows.dtype.itemsize
         self.t = t = tiling(d * size)
-        self.span, self.groups, self.together = _spans(book.k, t)
+        self.span, self.groups, self.together = _spans(len(book.codes), t)
         self.height, self.depth = t.workers * ROWS, t.depth // size
         self.padded = round_up(n, self.height * t.cluster)
         self.tiles, self.steps = self.span // t.columns, d // self.depth
         free = SHARED_BYTES - t.resident * self.height * d * size
         slot_bytes = (t.columns + (not t.resident) * self.height) * t.depth
         self.stages = min(t.stages, free // slot_bytes, self.tiles * self.steps)
-        self.integer, self.biased = rows.dtype == jnp.int8, book.bias is not None
-        self.packed = self.integer and not self.biased and d <= PACKABLE
-        self.absolute = book.absolute
+        self.integer, self.either_sign = rows.dtype == jnp.int8, book.either_sign
         self.shared = "pair" if t.cluster > 1 else None
 
 
@@ -119,10 +99,12 @@ class _Refs(NamedTuple):
 
     x: Any
     codes: Any
+    row_factor: Any  # twice the rows' scale
     scale: Any
-    bias: Any
+    squares: Any
     labels: Any
-    scores: Any
+    scores: Any  # a row's squared length, less its squared distance
+    rest: Any
     x_ring: Any
     code_ring: Any
     x_ready: Any  # resident rows have arrived
@@ -183,35 +165,35 @@ def _vector(ref: Any, axis: int) -> Array:
 
 
 def _multiply(p: _Plan, r: _Refs, group: Array, part: Array, block: Array) -> None:
-    """A warpgroup that finds the best of a span for its 64 rows."""
+    """A warpgroup that finds each lane's best of a span for its 64 rows."""
     t, at_launch = p.t, 512 // (p.t.workers + 1) // 8 * 8
     registers = (at_launch * (t.workers + 1) - 24) // t.workers // 8 * 8
     plgpu.set_max_registers(registers, action="increase")
     mine = pl.ds(block * p.height + group * ROWS, ROWS)
-    row_factor = _vector(r.scale.at[mine], 0) if p.biased else None
+    row_factor = _vector(r.row_factor.at[mine], 0)
 
-    def visit(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(tile: Array, running: Running) -> Running:
         kind = plgpu.ACC((ROWS, t.columns), jnp.int32 if p.integer else jnp.float32)
         raw = pl.run_scoped(functools.partial(_dots, p, r, group, tile), kind)
         slices = []
         for j in range(0, t.columns, LANES):
-            s = raw[:, j : j + LANES]
-            s = s if p.packed else s.astype(jnp.float32)
-            if p.biased:
-                at = part * p.span + tile * t.columns + j
-                s = s * row_factor + _vector(r.bias.at[pl.ds(at, LANES)], 1)
-            slices.append(jnp.abs(s) if p.absolute else s)
-        return (_fold_packed if p.packed else _fold_plain)(slices, tile * len(slices), *carry)
+            own = pl.ds(part * p.span + tile * t.columns + j, LANES)
+            s = raw[:, j : j + LANES].astype(jnp.float32)
+            s = jnp.abs(s) if p.either_sign else s
+            s = s * _vector(r.scale.at[own], 1) if p.integer else s
+            slices.append(s * row_factor - _vector(r.squares.at[own], 1))
+        return _fold(slices, tile * len(slices), running)
 
     if t.resident:
         plgpu.barrier_wait(r.x_ready)
-    worst = _full(-(2**31), jnp.int32) if p.packed else _full(-jnp.inf, jnp.float32)
-    best, where = lax.fori_loop(0, p.tiles, visit, (worst, _full(0, jnp.int32)))
-    lane = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 1, layout=plgpu.Layout.WGMMA)
-    top = best.max(axis=1)
-    tied = best == lax.broadcast_in_dim(top, best.shape, (0,))
-    r.labels[part, mine] = -jnp.where(tied, -(where * LANES + lane), -p.span).max(axis=1)
-    r.scores[part, mine] = top.astype(jnp.float32) * (2.0**-SLICE_BITS if p.packed else 1.0)
+    worst = _full(-jnp.inf, jnp.float32)
+    best, where, second = lax.fori_loop(0, p.tiles, visit, (worst, _full(0, jnp.int32), worst))
+    lanes = plgpu.broadcasted_iota(jnp.int32, (ROWS, LANES), 1, layout=plgpu.Layout.WGMMA)
+    for lane in range(LANES):
+        own, out = lanes == lane, part * LANES + lane
+        r.labels[out, mine] = jnp.where(own, where * LANES + lanes, 0).max(axis=1)
+        r.scores[out, mine] = jnp.where(own, best, worst).max(axis=1)
+    r.rest[part, mine] = second.max(axis=1)
 
 
 def _scratch(p: _Plan, dtype: Any) -> list[Any]:
@@ -229,9 +211,8 @@ def _scratch(p: _Plan, dtype: Any) -> list[Any]:
     ]
 
 
-def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
-    rows = _pad_depth(rows)
-    p, n = _Plan(book, rows), len(rows)
+def search(book: Codebook, rows: Quantized) -> Candidates:
+    p, n = _Plan(book, rows.codes), len(rows.codes)
 
     def body(*refs: Any) -> None:
         r, group = _Refs(*refs), lax.axis_index("worker")
@@ -242,15 +223,15 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
         pl.when(group == p.t.workers)(lambda: _copy(p, r, part, own_rows))
         pl.when(group < p.t.workers)(lambda: _multiply(p, r, group, part, block))
 
-    shape, varying = (p.groups * p.together, p.padded), varying_axes((rows, book))
+    parts, varying = p.groups * p.together, varying_axes((rows, book))
     blocks = p.padded // (p.height * p.t.cluster) * p.together
-    found = plgpu.kernel(
+    labels, scores, rest = plgpu.kernel(
         body,
         out_type=[
-            jax.ShapeDtypeStruct(shape, kind, manual_axis_type=varying)
-            for kind in (jnp.int32, jnp.float32)
+            jax.ShapeDtypeStruct((parts * each, p.padded), kind, manual_axis_type=varying)
+            for each, kind in ((LANES, jnp.int32), (LANES, jnp.float32), (1, jnp.float32))
         ],
-        scratch_types=_scratch(p, rows.dtype),
+        scratch_types=_scratch(p, rows.codes.dtype),
         grid=(p.groups, blocks),  # only the last may be long
         grid_names=("group", "block"),
         cluster=(p.t.cluster,) if p.shared else (),
@@ -261,9 +242,12 @@ def search(book: Codebook, rows: Array, row_scale: Array) -> Match:
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
         ),
     )(
-        pad_rows(rows, p.padded),
+        pad_rows(rows.codes, p.padded),
         book.codes,
-        pad_rows(row_scale, p.padded),
-        book.bias if p.biased else row_scale,
+        pad_rows(2 * rows.scale, p.padded),
+        book.scale,
+        book.squares,
     )
-    return best_of_blocks(Match(found[0][:, :n, None], found[1][:, :n, None]), p.span)
+    squares, rest = (rows.squares[None] - a[:, :n] for a in (scores, rest))
+    by_part = (a.reshape(parts, LANES, n) for a in (labels[:, :n], squares))
+    return joined(Candidates(*by_part, rest), p.span)  # type: ignore[call-arg]

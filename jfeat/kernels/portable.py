@@ -1,140 +1,43 @@
-"""The best-match search in plain XLA, for any device.
+"""The search in plain XLA, for any device.
 
-`argmax` over a tile of scores is ten times slower than the product that made them on a CPU.
-Instead the scores play a tournament: each round takes the elementwise maximum of up to `FOLD`
-slices, and the winners are then traced back through as many entries a round. Scores are laid out
-[centroids, rows], so that every step vectorises over rows and no product repacks the centroids.
+On a CPU, `argmin` over a tile of distances is ten times slower than the product that made them.
+So a distance carries its centroid's place in its lowest bits, and lanes are reduced by elementwise
+minima alone. Distances are laid out [centroids, rows], so that every step vectorises over rows.
 """
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, power_of_two, round_up
-from jfeat.devices import on_cpu, tile_values
-from jfeat.kernels.types import Codebook, Match, Rounded
+from jfeat.arrays import ceil_div, take
+from jfeat.devices import on_cpu
+from jfeat.kernels.types import FAR, Candidates, Codebook, Quantized
 
-FOLD = 8
-FINALISTS = 32  # at most
 BLOCK = 8192  # centroids scored at once
-NARROW = 4  # rows this narrow are multiplied value by value, within the first round
-
-Seats = slice | Array  # the same centroids for every row, or [m, n] of them
-Scorer = Callable[[Seats], Array]
-
-
-def _folds(k: int) -> list[int]:
-    """How many entries meet in each round."""
-    if k <= FINALISTS:
-        return []
-    fold = min(FOLD, 1 << (ceil_div(k, FINALISTS) - 1).bit_length())
-    return [fold, *_folds(ceil_div(k, fold))]
+PLACE_BITS = 7  # so a lane holds at most 128 centroids of a block
+TRUNCATION = 2.0 ** (PLACE_BITS - 23)  # the share of a squared distance that those bits may take
+FOLD = 8  # slices of a tile that are read side by side
+FEW = 512  # candidates
+GROUP = 32  # scores that `best` takes the maximum of before it looks for a place
+NARROW = 4  # rows this narrow are multiplied value by value, within the fold
 
 
-def padded_width(k: int) -> int:
-    """The next width that a tournament can be played on."""
-    return round_up(k, math.prod(_folds(k)))
+def _layout(k: int, lanes: int) -> tuple[int, int, int, int]:
+    """`k` centroids as [blocks, fold, heats, lanes]."""
+    if lanes >= k:
+        return 1, 1, 1, k
+    blocks = ceil_div(k, BLOCK)
+    width = ceil_div(k, blocks)
+    lanes = min(max(lanes, BLOCK >> PLACE_BITS if width > lanes << PLACE_BITS else 0), width)
+    heats = ceil_div(width, lanes * FOLD)
+    return blocks, ceil_div(width, lanes * heats), heats, lanes
 
 
-def seat(entries: Array) -> Array:
-    """Order a padded first axis so that neighbours meet first: ties then go to the lowest index."""
-    folds = _folds(len(entries))
-    digits = entries.reshape(-1, *folds[::-1], *entries.shape[1:])
-    order = (*range(len(folds), -1, -1), *range(len(folds) + 1, digits.ndim))
-    return digits.transpose(order).reshape(entries.shape)
-
-
-def leaders(scores: Array, count: int) -> tuple[Array, Array]:
-    """The `count` best [count, n] of each column of `scores`, and their places, lowest first."""
-    places, scores = lax.broadcasted_iota(jnp.int32, scores.shape, 0), scores.astype(jnp.float32)
-
-    def remove_best(scores: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        best = scores.max(axis=0)
-        at = jnp.where(scores == best[None], places, len(scores) - 1).min(axis=0)
-        return jnp.where(places == at[None], -jnp.inf, scores), (best, at)
-
-    return lax.scan(remove_best, scores, length=count)[1]
-
-
-def _pick(entries: Array, at: Array) -> Array:
-    return jnp.take_along_axis(entries, at, axis=0, mode="promise_in_bounds")
-
-
-def best_few(scores: Array, count: int, group: int = 64) -> Array:
-    """The places [count, n] of `leaders`, looked for only in the groups with the best maxima."""
-    k, n = scores.shape
-    if k < 16 * count * group:
-        return leaders(scores, count)[1]
-    whole = k // group * group
-    groups = leaders(scores[:whole].reshape(-1, group, n).max(axis=1), count)[1].sort(axis=0)
-    members = groups[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None, :, None]
-    rest = whole + lax.broadcasted_iota(jnp.int32, (k - whole, n), 0)
-    met = jnp.concatenate([members.reshape(-1, n), rest])
-    return _pick(met, leaders(_pick(scores, met), count)[1])
-
-
-def _seated(entries: Array, seats: Seats) -> Array:
-    return entries[seats] if isinstance(seats, slice) else _pick(entries, seats)
-
-
-def _play(score: Scorer, k: int, count: int) -> Match:
-    """Each row's `count` best of `k` seats."""
-    rounds = []
-    for fold in _folds(k):
-        k //= fold
-        rounds.append((score, fold, k))
-        winners = functools.reduce(
-            jnp.maximum, [score(slice(j * k, j * k + k)) for j in range(fold)]
-        )
-        score = functools.partial(_seated, winners)
-    scores, seats = leaders(score(slice(None)), count)
-    for score, fold, width in reversed(rounds):
-        digits = jnp.arange(fold, dtype=jnp.int32)[None, :, None]
-        met = (seats[:, None] + width * digits).reshape(count * fold, -1)
-        scores, at = leaders(score(met), count)
-        heats = lax.div(at, jnp.int32(fold))
-        winner = seats[:1]
-        for heat in range(1, count):  # quicker than a gather
-            winner = jnp.where(heats == heat, seats[heat][None], winner)
-        seats = winner + width * (at - heats * fold)
-    labels, place = jnp.zeros_like(seats), 1
-    for _, fold, width in rounds:  # undo `seat`
-        digit = lax.div(seats, jnp.int32(width))
-        labels, seats, place = labels + place * digit, seats - width * digit, place * fold
-    return Match((labels + place * seats).T, scores.T)
-
-
-def tournament(scores: Array) -> Match:
-    """The best of each column of seated scores [k, n]. Labels count in the order before seating."""
-    return _play(functools.partial(_seated, scores), len(scores), 1)
-
-
-def best_of_blocks(matches: Match, width: int) -> Match:
-    """Reduce matches [blocks, n, count], each labelled within its `width` centroids."""
-    blocks, n, count = matches.labels.shape
-    if blocks == 1:
-        return Match(matches.labels[0], matches.scores[0])
-    labels = matches.labels + width * jnp.arange(blocks, dtype=jnp.int32)[:, None, None]
-    labels, scores = (a.swapaxes(1, 2).reshape(-1, n) for a in (labels, matches.scores))
-    scores, at = leaders(scores, count)
-    return Match(_pick(labels, at).T, scores.T)
-
-
-def arrange(book: Codebook) -> Codebook:
-    """Lay codes out as [blocks, width, d] and the bias as [blocks, width]."""
-    width = padded_width(even_tile(book.k, BLOCK))
-
-    def blocks(a: Array) -> Array:
-        a = pad_rows(a, round_up(book.k, width), repeat_first=True)
-        return jax.vmap(seat)(a.reshape(-1, width, *a.shape[1:]))
-
-    bias = None if book.bias is None else blocks(book.bias)
-    return dataclasses.replace(book, codes=blocks(book.codes), bias=bias)
+def padded_shape(codes: Array, lanes: int) -> tuple[int, int]:
+    blocks, fold, heats, lanes = _layout(len(codes), lanes)
+    return blocks * fold * heats * lanes, codes.shape[1]
 
 
 def product(a: Array, b: Array) -> Array:
@@ -148,52 +51,111 @@ def product(a: Array, b: Array) -> Array:
     )
 
 
-def tile_rows(k: int, d: int) -> int:
-    """Rows to score at once against a block of `k` centroids."""
-    if not on_cpu():
-        return max(tile_values() // 4 // k, 16)
-    # Scores should stay in cache, but every product reads all the centroids.
-    return power_of_two(max(min(2**16 // max(k, d), 1024), min(4 * d, 256), 128))
+def _bits(a: Array) -> Array:
+    return lax.bitcast_convert_type(a, jnp.int32)
 
 
-def _of_centroids(values: Array, seats: Seats) -> Array:
-    if isinstance(seats, slice):
-        return values[seats, None]
-    return values.at[seats].get(mode="promise_in_bounds")
+def _floats(a: Array) -> Array:
+    return lax.bitcast_convert_type(a, jnp.float32)
 
 
-def _dots(codes: Array, rows: Array) -> Scorer:
+def _packed(squares: Array, places: Array, bits: int) -> Array:
+    """Distinct integers in the order of the squares; only those that rounding took below 0 swap."""
+    return _bits(squares) & -(1 << bits) | places
+
+
+def _dots(codes: Array, rows: Array) -> Array:
     if codes.shape[1] > NARROW or not on_cpu():
-        return functools.partial(_seated, product(codes, rows))
+        return product(codes, rows).astype(jnp.float32)
     columns = lax.optimization_barrier(rows.T.astype(jnp.float32))
-    pairs = list(zip(codes.T.astype(jnp.float32), columns, strict=True))
-    return lambda seats: functools.reduce(
-        jnp.add, [_of_centroids(c, seats) * x[None] for c, x in pairs]
+    terms = [
+        c[:, None] * x[None] for c, x in zip(codes.T.astype(jnp.float32), columns, strict=True)
+    ]
+    return functools.reduce(jnp.add, terms)
+
+
+def _in_block(book: Codebook, rows: Quantized, fold: int, lanes: int) -> Candidates:
+    dots, n = _dots(book.codes, rows.codes), len(rows.codes)
+    dots = jnp.abs(dots) if book.either_sign else dots
+    sizes = lax.optimization_barrier(rows.sizes.T)  # a strided read would stop XLA vectorising
+    if book.codes.dtype == jnp.int8:
+        dots = dots * (2 * book.scale)[:, None] * sizes[:1]
+    else:
+        dots = 2 * dots
+    squares = book.squares[:, None] + sizes[1:2] - dots
+    places = lax.broadcasted_iota(jnp.int32, squares.shape, 0)
+    if len(squares) == lanes:
+        return Candidates(places, squares, jnp.full_like(rows.squares, jnp.inf))
+    first, *others = jnp.split(
+        _packed(squares, lax.div(places, jnp.int32(lanes)), PLACE_BITS), fold
     )
+    best, second = first, _bits(jnp.full_like(first, FAR, jnp.float32))
+    for keys in others:
+        best, second = lax.min(best, keys), lax.min(second, lax.max(best, keys))
+    if on_cpu():  # as one array, both come from one reading of the tile
+        both = lax.optimization_barrier(lax.complex(_floats(best), _floats(second)))
+        best, second = _bits(both.real), _bits(both.imag)
+    best, second = best.reshape(-1, lanes, n), second.reshape(-1, lanes, n)
+    winners = best.min(axis=0)
+    low = (1 << PLACE_BITS) - 1
+    rest = _floats(jnp.where(best == winners[None], second, best).min(axis=0) & ~low).min(axis=0)
+    return Candidates((winners & low) * lanes + places[:lanes], _floats(winners & ~low), rest)
 
 
-def _scores(codes: Array, bias: Array | None, rows: Rounded, absolute: bool) -> Scorer:
-    dots = _dots(codes, rows.codes)
-
-    def score(seats: Seats) -> Array:
-        found = dots(seats)
-        if bias is None:  # an integer |dot| here disagreed with the Hopper kernel on a GPU
-            return jnp.abs(found.astype(jnp.float32)) if absolute else found
-        return found.astype(jnp.float32) * rows.scale[None] + _of_centroids(bias, seats)
-
-    return score
+def joined(parts: Candidates, width: int) -> Candidates:
+    """Candidates [parts, ...], each labelled within its own `width` centroids, as one set."""
+    count, _, n = parts.labels.shape
+    labels = parts.labels + width * jnp.arange(count, dtype=jnp.int32)[:, None, None]
+    return Candidates(labels.reshape(-1, n), parts.squares.reshape(-1, n), parts.rest.min(axis=0))
 
 
-def search(book: Codebook, rows: Array, row_scale: Array, count: int = 1) -> Match:
-    """Each row's `count` best centroids. Padding may put centroid 0 among them more than once."""
-    blocks, width, d = book.codes.shape
-
-    def in_block(block: tuple[Array, Array | None]) -> Match:
-        def in_tile(rows: Rounded) -> Match:
-            return _play(_scores(*block, rows, book.absolute), width, count)
-
-        return map_tiles(in_tile, Rounded(rows, row_scale), tile_rows(width, d))
-
+def search(book: Codebook, rows: Quantized) -> Candidates:
+    blocks, fold, _, lanes = _layout(len(book.codes), book.lanes)
+    in_block = functools.partial(_in_block, rows=rows, fold=fold, lanes=lanes)
     if blocks == 1:
-        return in_block((book.codes[0], None if book.bias is None else book.bias[0]))
-    return best_of_blocks(lax.map(in_block, (book.codes, book.bias)), width)
+        return in_block(book)
+    parts = lax.map(in_block, jax.tree.map(lambda a: a.reshape(blocks, -1, *a.shape[1:]), book))
+    return joined(parts, len(book.codes) // blocks)
+
+
+def nearest(found: Candidates, m: int, *, sort: bool = False) -> Candidates:
+    """The `m` nearest candidates, about in order. The others go into `rest`.
+
+    Among up to `FEW`, a minimum for each is quicker than a `sort`, but blind to the last bits.
+    """
+    count = len(found.labels)
+    if count <= m:
+        return found
+    if sort or m > 2 * FOLD:
+        negated, at = (a.T for a in lax.top_k(-found.squares.T, m + 1))
+        following = -negated[m]
+    else:
+        bits = (count - 1).bit_length()
+        places = lax.broadcasted_iota(jnp.int32, found.labels.shape, 0)
+        keys = _floats(_packed(jnp.clip(found.squares, 1e-37, 2 * FAR), places, bits))
+
+        def after(last: Array, _: None) -> tuple[Array, Array]:
+            least = jnp.where(keys > last[None], keys, 4 * FAR).min(axis=0)
+            return least, least
+
+        order = _bits(lax.scan(after, jnp.zeros_like(keys[0]), length=m + 1)[1])
+        at, following = order & (1 << bits) - 1, _floats(order[m] & -(1 << bits))
+    at = at[:m] * at.shape[1] + lax.broadcasted_iota(jnp.int32, at[:m].shape, 1)
+    labels, squares = (take(a.ravel(), at) for a in found[:2])
+    return Candidates(labels, squares, jnp.minimum(found.rest, following))
+
+
+def best(scores: Array) -> tuple[Array, Array]:
+    """The first place [n] of each column's maximum, and that maximum, for scores [k, n].
+
+    `GROUP` must divide k. Only the group that holds the maximum is looked through.
+    """
+
+    def first_maximum(scores: Array) -> tuple[Array, Array]:
+        top, places = scores.max(axis=0), lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+        return jnp.where(scores == top[None], places, len(scores) - 1).min(axis=0), top
+
+    start = GROUP * first_maximum(scores.reshape(-1, GROUP, scores.shape[1]).max(axis=1))[0]
+    members = start[None] + jnp.arange(GROUP, dtype=jnp.int32)[:, None]
+    place, top = first_maximum(jnp.take_along_axis(scores, members, axis=0, mode="clip"))
+    return start + place, top

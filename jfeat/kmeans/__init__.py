@@ -8,9 +8,11 @@
 """
 
 from jfeat.kmeans.assignment import Assignment, assign, top
-from jfeat.kmeans.learning import Info, Statistics, merge, statistics, step, update
-from jfeat.kmeans.matching import Objective
+from jfeat.kmeans.fitting import lloyd
+from jfeat.kmeans.objectives import Objective
 from jfeat.kmeans.seeding import from_rows, init, plus_plus
+from jfeat.kmeans.sums import Statistics, merge
+from jfeat.kmeans.updating import Info, statistics, step, update
 
 __all__ = [
     "Assignment",
@@ -20,6 +22,7 @@ __all__ = [
     "assign",
     "from_rows",
     "init",
+    "lloyd",
     "merge",
     "plus_plus",
     "statistics",

@@ -1,7 +1,6 @@
 """Exact labels for given centroids."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jfeat.arrays import axis_size, map_tiles, outgrows_float32, psum
-from jfeat.devices import on_cpu, tile_values
+from jfeat.arrays import (
+    LARGEST,
+    any_sharding,
+    axis_size,
+    even_tile,
+    map_tiles,
+    outgrows_float32,
+    own_rows,
+    psum,
+    take,
+    take_rows,
+)
+from jfeat.devices import batch_rows, cache_rows
 from jfeat.errors import require
-from jfeat.kernels.portable import best_few, product
-from jfeat.kmeans import matching
-from jfeat.kmeans.matching import Dictionary, Explained, Objective
+from jfeat.kmeans import objectives, search
+from jfeat.kmeans.bounds import unknown
+from jfeat.kmeans.objectives import ORIGIN_SAMPLE, Objective, canonical
+from jfeat.kmeans.plan import Plan, make_plan
+from jfeat.kmeans.search import Dictionary, Rows
 
 
 class Assignment(NamedTuple):
@@ -23,115 +35,117 @@ class Assignment(NamedTuple):
     sizes: Array  # [k] int32: the rows whose best centroid each one is
 
 
-class Ready(NamedTuple):
-    """Centroids made ready to label and score any number of batches exactly."""
-
-    centroids: Array  # canonical
-    dictionary: Dictionary
-
-
-@functools.partial(jax.jit, static_argnames=("objective", "model_axis"))
-def get_ready(centroids: Array, objective: Objective, model_axis: str | None = None) -> Ready:
-    centroids = matching.canonical(centroids, objective)
-    return Ready(centroids, matching.prepare(centroids, objective=objective, model_axis=model_axis))
+def origin_of(points: Array, objective: Objective, axis: str | None) -> Array:
+    """An origin amid points that may be sharded over `axis`."""
+    n = len(points) * axis_size(axis)
+    at = np.linspace(0, n - 1, min(n, ORIGIN_SAMPLE)).astype(np.int32)
+    return objectives.origin_amid(canonical(take_rows(points, at, axis), objective), objective)
 
 
-def best(ready: Ready, x: Array, model_axis: str | None) -> tuple[Array, Explained]:
-    """Each row's label, and how well that centroid fits it."""
-    centroids, dictionary = ready
-
-    def in_tile(x: Array) -> tuple[Array, Explained]:
-        labels = matching.label(dictionary, x, model_axis)
-        fit = matching.explain_own(centroids, x, labels, dictionary.objective, model_axis)
-        return labels, psum(fit, model_axis)
-
-    return map_tiles(in_tile, x, matching.tile_rows(*centroids.shape))
+def dictionary(plan: Plan, centroids: Array) -> Dictionary:
+    """Canonical centroids, ready for `label`."""
+    centroids = lax.stop_gradient(centroids)
+    return search.prepare(plan, centroids, origin_of(centroids, plan.objective, plan.model_axis))
 
 
-@functools.partial(jax.jit, static_argnames="model_axis")
-def scored(ready: Ready, x: Array, model_axis: str | None) -> tuple[Array, Array]:
-    labels, fit = best(ready, x, model_axis)
-    return labels, fit.score
+def label(plan: Plan, book: Dictionary, x: Array, weights: Array) -> tuple[Rows, Array]:
+    """The rows made ready, and their nearest centroids [plan.ranks, n]."""
+    rows = search.prepare_rows(plan, book.origin, *lax.stop_gradient((x, weights)))
+    return rows, search.search(plan, book, rows, unknown(plan, weights))[0].labels[: plan.ranks]
 
 
-@functools.partial(jax.jit, static_argnames=("m", "objective", "centre"))
-def ranked(
-    centroids: Array,
-    x: Array,
-    m: int,
-    objective: Objective,
-    centre: bool = True,
-    origin: Array | None = None,
-) -> Array:
-    """The `m` best of canonical centroids [n, m], by a plain float32 sort."""
-    points, origin, handicap = matching.frame(centroids, objective, centre, origin)
-    lengths = jnp.sum(jnp.square(points), axis=1) + handicap
-
-    def in_tile(x: Array) -> Array:
-        if origin is None:
-            ranks = product(points, x.astype(jnp.float32))
-            ranks = jnp.abs(ranks) if objective == "gain-shape" else ranks
-        else:
-            ranks = product(points, matching.canonical(x, objective) - origin[None])
-            ranks -= 0.5 * lengths[:, None]
-        return lax.top_k(ranks.T, m)[1] if m > 2 else best_few(ranks, m).T
-
-    values = 2**20 if on_cpu() else tile_values() // 4
-    return map_tiles(in_tile, x, max(values // len(centroids), 128))
+@any_sharding
+@functools.partial(jax.jit, static_argnames="plan")
+def ready(plan: Plan, centroids: Array) -> tuple[Array, Dictionary]:
+    centroids = canonical(centroids, plan.objective)
+    return centroids, dictionary(plan, centroids)
 
 
-@functools.partial(jax.jit, static_argnames="m")
-def _top(ready: Ready, x: Array, m: int) -> tuple[Array, Array]:
-    centroids, objective = ready.centroids, ready.dictionary.objective
+@any_sharding
+@functools.partial(jax.jit, static_argnames="plan")
+def scored(plan: Plan, centroids: Array, book: Dictionary, x: Any) -> tuple[Array, Array]:
+    """Labels and scores [n, plan.ranks], from what `ready` gave. Scores are differentiable."""
+    n, d = x.shape
+    labels = label(plan, book, x, jnp.ones(n, jnp.float32))[1].T
 
-    def scores(tile: tuple[Array, Array]) -> Array:
-        return matching.explain(tile[0][:, None], centroids[tile[1]], objective).score
+    def in_tile(tile: tuple[Array, Array]) -> Array:
+        at, mine = own_rows(centroids, tile[1], plan.model_axis)
+        scores = objectives.scores(take(x, tile[0])[:, None], take(centroids, at), plan.objective)
+        return jnp.where(mine, scores, 0)
 
-    labels = ranked(centroids, x, m, objective)
-    return labels, map_tiles(scores, (x, labels), max(matching.batch_rows(x.shape[1]) // m, 1))
+    scores = map_tiles(
+        in_tile, (jnp.arange(n, dtype=jnp.int32), labels), cache_rows(d * plan.ranks)
+    )
+    return labels, psum(scores, plan.model_axis)
 
 
-def _run(
-    find: Callable[[Ready, Any], tuple[Array, Array]],
-    centroids: Any,
-    x: Any,
-    objective: Objective,
-    model_axis: str | None = None,
+@any_sharding
+@functools.partial(jax.jit, static_argnames="k")
+def _sizes(labels: Array, k: int) -> Array:
+    return jnp.bincount(labels[:, 0], length=k).astype(jnp.int32)
+
+
+def offset_of(sample: np.ndarray) -> np.ndarray | None:
+    """What to take off float64 points, if float32 would keep few digits of their differences."""
+    middle = np.quantile(sample, 0.5, axis=0, method="lower")
+    far = np.abs(middle) > 2**8 * np.median(np.abs(sample - middle), axis=0)
+    return np.where(far, middle, 0) if far.any() else None
+
+
+def _in_batches(plan: Plan, centroids: Any, x: Any, offset: np.ndarray | None) -> list[np.ndarray]:
+    """`scored`, with NumPy rows going to the device a batch at a time."""
+
+    def single(a: Any) -> Any:
+        a = a if offset is None else np.asarray(a) - offset
+        return a if isinstance(a, Array) else a.astype(np.float32, copy=False)
+
+    given, n = ready(plan, single(centroids)), len(x)
+    size = n if isinstance(x, Array) else min(n, even_tile(n, batch_rows(x.shape[1]) // 8, 16))
+    parts: list[Any] = []
+    starts = [min(start, n - size) for start in range(0, n, size)]  # one shape, one compilation
+    for start in starts:
+        batch = single(x if size == n else x[start : start + size])
+        jax.block_until_ready(parts[-2:-1])  # reading stays two batches ahead
+        parts.append(scored(plan, *given, batch))
+    return [
+        np.concatenate([*pieces[:-1], np.asarray(pieces[-1])[len(parts) * size - n :]])
+        for pieces in zip(*parts, strict=True)
+    ]
+
+
+def _ranked(
+    centroids: Any, x: Any, m: int, objective: Objective, model_axis: str | None
 ) -> Assignment:
-    """Apply `find`; NumPy rows go to the device a batch at a time."""
     centroids, x = (a if isinstance(a, Array) else np.asarray(a) for a in (centroids, x))
-    matching.check_shapes(centroids, x)
+    objectives.check_shapes(centroids, x)
     require(len(x), f"there are no rows to assign: the array is {x.shape}")
     k = len(centroids) * axis_size(model_axis)
+    plan = make_plan(objective, len(x), k, x.shape[1], ranks=m, model_axis=model_axis)
     if any(isinstance(a, jax.core.Tracer) for a in (centroids, x)):
-        labels, scores = find(get_ready(centroids, objective, model_axis), x)
-        return Assignment(labels, scores, jnp.bincount(labels.reshape(len(x), -1)[:, 0], length=k))
+        labels, scores = scored(plan, *ready(plan, centroids), x)
+        return Assignment(labels, scores, _sizes(labels, k))
 
-    require(np.isfinite(centroids).all(), "the centroids hold NaN or infinity; remove those")
-    shift = None
+    peak = float(np.abs(np.asarray(centroids)).max())
+    require(np.isfinite(peak), "the centroids hold NaN or infinity; remove those")
+    require(
+        objective != "euclidean" or peak <= 2 * LARGEST,
+        f"a centroid holds {peak:.0e}; scale the data to within {LARGEST:g}",
+    )
+    offset = None
     if objective == "euclidean" and (outgrows_float32(x) or outgrows_float32(centroids)):
-        sample = np.asarray(centroids[: matching.ORIGIN_SAMPLE], np.float64)
-        shift = np.quantile(sample, 0.5, axis=0, method="lower")
-        centroids = np.asarray(centroids) - shift
-    ready = get_ready(centroids.astype(np.float32), objective)
-    n = len(x)
-    size = n if isinstance(x, Array) else min(n, matching.batch_rows(x.shape[1]))
-    parts: list[tuple[Array, Array]] = []
-    for start in range(0, n, size):
-        overlap = max(start + size - n, 0)  # keeps one shape, and so one compilation
-        batch = x if size == n else x[start - overlap : start + size]
-        batch = batch if shift is None else np.asarray(batch) - shift
-        batch = batch if isinstance(batch, Array) else batch.astype(np.float32, copy=False)
-        jax.block_until_ready(parts[-1:])  # reading stays one batch ahead
-        found = find(ready, batch)
-        parts.append((found[0][overlap:], found[1][overlap:]) if overlap else found)
-    chosen, values = (np.concatenate(part) for part in zip(*parts, strict=True))
-    bad = ~np.isfinite(values.reshape(n, -1)[:, 0])
+        offset = offset_of(np.asarray(centroids, np.float64)[:: -(-k // ORIGIN_SAMPLE)])
+    labels, scores = _in_batches(plan, centroids, x, offset)
+    if offset is not None:  # rows that lie nearer to zero keep more digits as they are
+        near = np.flatnonzero(np.einsum("nd,d->n", x, offset) < offset @ offset / 2)
+        for at in (
+            np.array_split(near, -(-len(near) // batch_rows(x.shape[1]))) if len(near) else ()
+        ):
+            labels[at], scores[at] = _in_batches(plan, centroids, np.asarray(x)[at], None)
+    bad = ~np.isfinite(scores[:, 0])
     require(
         not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it"
     )
-    sizes = np.bincount(chosen.reshape(n, -1)[:, 0], minlength=k).astype(np.int32)
-    return Assignment(*jax.device_put((chosen, values, sizes)))
+    return Assignment(labels, scores, np.bincount(labels[:, 0], minlength=k).astype(np.int32))  # type: ignore[arg-type]
 
 
 def assign(
@@ -139,19 +153,19 @@ def assign(
 ) -> Assignment:
     """The best of `centroids` [k, d] for each row of `x` [n, d].
 
-    A label's float64 score is the best to within float32 rounding of the data's spread, and
-    ties go to the lowest index. `x` may be a memmap larger than memory. A row that is not
-    finite is an error; under a JAX transformation its score is not finite instead.
+    Labels are exact: no other centroid leaves 0.1% less of a row unexplained, beyond what rounding
+    that row to float32 accounts for. Ties go to the lowest index. `x` may be a memmap larger than
+    memory. A row that is not finite is an error; under a JAX transformation its score is not
+    finite instead.
 
     >>> assign([[0.0], [6.0]], [[1.0], [3.0], [10.0]], objective="euclidean").labels.tolist()
     [0, 0, 1]
     """
-    return _run(
-        functools.partial(scored, model_axis=model_axis), centroids, x, objective, model_axis
-    )
+    labels, scores, sizes = _ranked(centroids, x, 1, objective, model_axis)
+    return Assignment(*map(jnp.asarray, (labels[:, 0], scores[:, 0], sizes)))
 
 
 def top(centroids: Any, x: Any, m: int, *, objective: Objective) -> Assignment:
     """Like `assign`, with each row's `m` best centroids, best first."""
     require(1 <= m <= len(centroids), f"m is {m}; choose 1 to {len(centroids)}, the centroid count")
-    return _run(functools.partial(_top, m=m), centroids, x, objective)
+    return Assignment(*map(jnp.asarray, _ranked(centroids, x, m, objective, None)))

@@ -12,14 +12,13 @@ import optax
 from jax import Array
 from jax.scipy.ndimage import map_coordinates
 
-from jfeat import metrics, whitening
-from jfeat.arrays import matmul
+from jfeat import grouping, metrics, whitening
 from jfeat.errors import require
 from jfeat.grouping import Groups
+from jfeat.inference.cells import members_of
 from jfeat.network import Layer, Network, activate, locate, whitened
 from jfeat.report.probe import respond
 from jfeat.report.probe_set import FILL, Pictures
-from jfeat.training.cells import members_of
 
 STEPS = {
     "horizontal shift (pixels)": np.arange(-14.0, 15),
@@ -143,7 +142,6 @@ def shift_tolerance(network: Network, images: np.ndarray, most: int = 3) -> dict
 @functools.partial(jax.jit, static_argnames=("index", "steps"))
 def _ascend(network: Network, index: int, members: Array, start: Array, steps: int) -> Array:
     layer, side = network.layers[index], network.crop
-    filters = layer.filters[jnp.where(members < 0, members[:, :1], members)]
 
     def picture(z: Array) -> Array:  # smooth and of fixed contrast, or the optimum is noise
         z = jax.image.resize(z, (len(z), side, side, network.channels), "cubic")
@@ -151,11 +149,12 @@ def _ascend(network: Network, index: int, members: Array, start: Array, steps: i
 
     def loss(z: Array) -> Array:
         seen = whitened(network, picture(z), index)
-        return (
-            -activate(layer, matmul(filters, seen[:, seen.shape[1] // 2, :, None]))
-            .max(axis=(1, 2))
-            .sum()
-        )
+        middle = seen[:, seen.shape[1] // 2]
+
+        def of_cells(cells: Array) -> Array:
+            return activate(layer, jnp.sum(layer.filters[cells] * middle, axis=1))
+
+        return -grouping.pooled(members, of_cells).sum()
 
     optimiser = optax.adam(optax.cosine_decay_schedule(0.1, steps))
 

@@ -8,15 +8,16 @@ import jinja2
 import numpy as np
 
 from jfeat import storage
+from jfeat.data.crops import Crops
 from jfeat.errors import InputError, require
+from jfeat.inference.cells import members_of
+from jfeat.monitor import Monitor
 from jfeat.network import Network
+from jfeat.parallel import hosts
 from jfeat.report import invariance, pictures, plots, probe
 from jfeat.report.stimuli import Stimuli, top_stimuli
-from jfeat.training import hosts, model_file
-from jfeat.training.cells import members_of
-from jfeat.training.crops import Crops
-from jfeat.training.monitor import Monitor
-from jfeat.training.run import SKIPPED, Run
+from jfeat.runs import model_file
+from jfeat.runs.folder import SKIPPED, Run
 
 log = logging.getLogger("jfeat")
 

@@ -11,7 +11,7 @@ from PIL import Image
 from jfeat import storage
 from jfeat.arrays import ceil_div
 from jfeat.network import Network
-from jfeat.training import hosts
+from jfeat.parallel import hosts
 
 
 def stretched(tiles: np.ndarray) -> np.ndarray:

@@ -5,21 +5,21 @@ import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jfeat import metrics, storage
+from jfeat import grouping, metrics, storage
 from jfeat.arrays import ceil_div, even_tile, matmul
 from jfeat.errors import require
+from jfeat.inference import cells
+from jfeat.inference.encoding import seen_by
+from jfeat.monitor import Monitor
 from jfeat.network import Layer, Network, activate, check_images, locate
+from jfeat.parallel import hosts
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
 from jfeat.report.probe_set import ProbeSet
-from jfeat.training import cells, hosts
-from jfeat.training import mesh as meshes
-from jfeat.training.encoding import seen_by
-from jfeat.training.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
-from jfeat.training.monitor import Monitor
 
 SHOWN = 5  # cells of each layer whose curves are kept
 POOLED = 3  # members that a complex cell needs to be chosen, if any has that many
@@ -30,13 +30,11 @@ RESAMPLES = 200
 def respond(layer: Layer, seen: Array, members: Array) -> Array:
     """[n, cells]: each cell's largest response over its members and all positions."""
 
-    def of_column(column: Array | int) -> Array:
-        cells = jnp.where(members[:, column] < 0, members[:, 0], members[:, column])
+    def of_cells(cells: Array) -> Array:
         a = activate(layer, matmul(layer.filters[cells], seen.reshape(-1, seen.shape[2]).T))
         return a.reshape(len(cells), *seen.shape[:2]).max(axis=2)
 
-    widest = (members >= 0).sum(axis=1).max()
-    return lax.fori_loop(1, widest, lambda j, best: jnp.maximum(best, of_column(j)), of_column(0)).T
+    return grouping.pooled(members, of_cells).T
 
 
 def responses_of(layer: Layer, seen: np.ndarray, members: np.ndarray) -> np.ndarray:

@@ -14,9 +14,9 @@ from jfeat.arrays import even_tile
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
 from jfeat.errors import InputError, require
+from jfeat.inference.encoding import decode_all
+from jfeat.monitor import Monitor
 from jfeat.network import Network
-from jfeat.training.encoding import decode_all
-from jfeat.training.monitor import Monitor
 
 FILL = 0.64  # of a positive image's short side that frames the object
 COPIES, MOST_ZOOM, MOST_SHIFT = 2, 1.25, 0.13

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfeat.data.crops import Crops
+from jfeat.inference.cells import members_of
+from jfeat.inference.encoding import seen_by
 from jfeat.network import Network, locate
 from jfeat.report.probe import responses_of
-from jfeat.training.cells import members_of
-from jfeat.training.crops import Crops
-from jfeat.training.encoding import seen_by
 
 KEPT = 100
 

@@ -1,1 +1,1 @@
-"""Host loops: meshes, passes over rows, checkpoints and the run folder."""
+"""Learning layers from crops."""

@@ -11,10 +11,10 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jfeat import grouping
+from jfeat.clustering.passes import host_rng
 from jfeat.config import LayerConfig
-from jfeat.training import mesh as meshes
-from jfeat.training.clustering import host_rng
-from jfeat.training.mesh import BY_DATA, BY_MODEL, MODEL, WHOLE
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_DATA, BY_MODEL, MODEL, WHOLE
 
 log = logging.getLogger("jfeat")
 

@@ -11,25 +11,16 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jfeat import network, whitening
-from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, shard_start
-from jfeat.devices import on_cpu, tile_values
-from jfeat.network import Field, Network
-from jfeat.training import mesh as meshes
-from jfeat.training.crops import Crops, Draws, cut
-from jfeat.training.mesh import BY_BOTH, BY_DATA, DATA, MODEL, WHOLE
-from jfeat.training.monitor import Tick
-from jfeat.training.rows import Batch, Rows, Sample
+from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, round_up, shard_start
+from jfeat.clustering.sweeps import sweep
+from jfeat.data.crops import Crops, Draws, cut
+from jfeat.data.rows import Batch, Rows, Sample
+from jfeat.devices import batch_rows, on_cpu, tile_values
+from jfeat.monitor import Tick
+from jfeat.network import Field, Network, input_shape
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_BOTH, BY_DATA, DATA, MODEL, WHOLE
 from jfeat.training.spill import Spill
-from jfeat.training.sweeps import sweep
-
-
-def input_shape(below: Network, field: Field) -> tuple[int, int]:
-    """The patch positions in one crop, and the values in a patch."""
-    image = jax.ShapeDtypeStruct((1, below.crop, below.crop, below.channels), jnp.uint8)
-    found = jax.eval_shape(
-        lambda net, x: network.inputs(field, network.forward(net, x)), below, image
-    )
-    return found.shape[1], found.shape[2]
 
 
 def rows_from(
@@ -61,10 +52,24 @@ def compiled(mesh: Mesh) -> Callable[..., Batch]:
     return meshes.spread(mesh, rows_from, (WHOLE, BY_DATA, WHOLE, WHOLE, WHOLE), BY_DATA)
 
 
-def batch_crops(length: int, width: int) -> int:
-    """How many crops a shard takes at once, if each gives `width` values and there are `length`."""
+@functools.cache
+def _joiner(mesh: Mesh) -> Callable[[list[Batch]], Batch]:
+    def join(pieces: list[Batch]) -> Batch:
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
+
+    return meshes.spread(mesh, join, BY_DATA, BY_DATA)
+
+
+def batch_crops(length: int, positions: int, d: int, m: int | None) -> tuple[int, int]:
+    """How many of its `length` crops a shard encodes at once, and how many make a batch.
+
+    Each gives `positions` rows of `d` values. K-means, on `m` whitened ones, needs larger batches.
+    """
     values = 2**21 if on_cpu() else tile_values() // 4
-    return even_tile(length, max(min(values // width, values // 2048), 16), 16)
+    piece = max(min(values // (positions * d), values // 2048), 16)
+    step = even_tile(length, max(batch_rows(m) // 2 // positions if m else 0, piece))
+    piece = even_tile(step, piece, 16)
+    return piece, round_up(step, piece)
 
 
 class Features(Rows):
@@ -82,33 +87,33 @@ class Features(Rows):
         self.crops, self.total, mesh = crops, total, crops.mesh
         self.positions, d = input_shape(below, field)
         self._given = meshes.replicate(mesh, (below, field, whitener))
-        self._step = batch_crops(crops.length(total), self.positions * d)
-        d = d if whitener is None else whitener.matrix.shape[1]
+        m = whitener and whitener.matrix.shape[1]
+        self._piece, self._step = batch_crops(crops.length(total), self.positions, d, m)
         batches = ceil_div(crops.length(total), self._step)
         self._spill = Spill(mesh) if whitener and cache_bytes and meshes.is_cpu(mesh) else None
         super().__init__(
-            mesh, total * self.positions, d, self._step * self.positions, batches, cache_bytes
+            mesh, total * self.positions, m or d, self._step * self.positions, batches, cache_bytes
         )
 
     def _make(self, index: int) -> Batch:
         if self._spill and (batch := self._spill.get(index)):
             return batch
-        draws = self.crops.draws(index * self._step, self._step, self.total)
-        batch = compiled(self.mesh)(self.crops.key, draws, *self._given)
+        pieces: list[Batch] = []
+        for start in range(index * self._step, (index + 1) * self._step, self._piece):
+            draws = self.crops.draws(start, self._piece, self.total)
+            jax.block_until_ready(pieces[-1:])
+            pieces.append(compiled(self.mesh)(self.crops.key, draws, *self._given))
+        batch = _joiner(self.mesh)(pieces) if len(pieces) > 1 else pieces[0]
         if self._spill and index >= self._cached_batches(batch):
             self._spill.put(index, batch)
         return batch
 
-    def sample(self, rng: np.random.Generator, count: int, *, seeds: bool = False) -> Sample:
-        """One patch of each of some crops, which are random already; more if crops are few.
-
-        Seeds come from the first crops and other samples from the last, since a row that began a
-        cell fits far better than most.
-        """
+    def sample(self, rng: np.random.Generator, count: int) -> Sample:
+        """One patch of each of the first crops, which are random already; more if crops are few."""
         each = min(ceil_div(2 * count, self.total), self.positions)
         start = rng.integers(self.positions)
         found: list[np.ndarray] = []
-        for index in range(self.batches)[:: 1 if seeds else -1]:
+        for index in range(self.batches):
             x, weights = meshes.to_host(self.mesh, self.batch(index))
             x, weights = x.reshape(-1, self.positions, self.d), weights.reshape(-1, self.positions)
             x, weights = self.crops.in_order(index * self._step, self._step, x, weights)

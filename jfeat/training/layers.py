@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,19 @@ import numpy as np
 from jax import Array
 
 from jfeat import whitening
-from jfeat.arrays import unit
+from jfeat.clustering import fit as clustering
+from jfeat.clustering.passes import Learner, Passes
 from jfeat.config import LayerConfig
+from jfeat.data.crops import Crops
 from jfeat.errors import require
-from jfeat.network import Field, Layer, Network, make_layer
-from jfeat.training import clustering, complex_cells
-from jfeat.training import mesh as meshes
-from jfeat.training.crops import Crops
-from jfeat.training.features import Features, input_shape, moments_of
-from jfeat.training.searches import REUSED
+from jfeat.network import Field, Layer, Network, input_shape, make_layer
+from jfeat.parallel import mesh as meshes
+from jfeat.runs.checkpoints import Partial
+from jfeat.training import complex_cells
+from jfeat.training.features import Features, moments_of
 
 CPU_CACHE_BYTES = 2**30
 MOMENT_CROPS = 32  # for each dimension to be whitened, and 65,536 at least
-
-
-class Partial(NamedTuple):
-    """A layer between two stages, on the host or replicated."""
-
-    whitener: whitening.Whitener
-    filters: Array | None = None
-    iterations: int = 0  # done so far
 
 
 State = TypeVar("State", Partial, Network)
@@ -94,27 +87,26 @@ def fit_layer(
     rows = Features(crops, below, field_of(config), config.crops, state.whitener, cache_bytes)
     if state.filters is None:
         filters = clustering.seed(start_key, rows, config.cells, "gain-shape", config.init)
-        state = done("start", state._replace(filters=unit(jnp.asarray(filters))))
-    how = clustering.Learner(
-        "gain-shape", damping=config.damping, orient=config.activation == "linear"
-    )
+        state = done("start", state._replace(filters=filters))
+    how = Learner("gain-shape", damping=config.damping, orient=config.activation == "linear")
     left = range(state.iterations, config.iterations)
     pieces = config.iterations * rows.batches, left.start * rows.batches
     with crops.monitor.stage(f"{name} K-means", *pieces) as tick:
-        steps, latest = clustering.iterate(learn_key, rows, state.filters, how, left, tick), state
-        for count, (filters, info, search) in enumerate(steps, left.start + 1):
-            # Shortlists are not saved, so a run resumes from before the search that made them.
-            anchor = state if search == REUSED else latest
-            latest = Partial(state.whitener, filters, count)
+        passes = Passes(learn_key, rows, state.filters, how, config.iterations)
+        if state.memory:
+            passes.recall(state.memory)
+        for count, (info, search, searched) in enumerate(passes.run(left, tick), left.start + 1):
+            memory = passes.memory if count < config.iterations else None
             state = done(
                 "kmeans",
-                anchor if REUSED in search and count < config.iterations else latest,
+                Partial(state.whitener, passes.centroids, count, memory),
                 iteration=count,
                 objective=float(info.objective),
                 empty=int(np.sum(info.counts == 0)),
                 search=search,
+                searched=round(searched, 4),
             )
-    del rows
+    del rows, passes
     whitener, filters = jax.device_get((state.whitener, state.filters))
     del state
     with crops.monitor.stage(f"complex{number} grouping", 1):

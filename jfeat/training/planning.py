@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jfeat import devices, kmeans
-from jfeat.arrays import ceil_div
+from jfeat import devices
+from jfeat.arrays import ceil_div, round_up
+from jfeat.clustering.passes import REMEMBERING
+from jfeat.clustering.steps import Steps, plan_on
 from jfeat.config import Config, LayerConfig
 from jfeat.errors import require
-from jfeat.training import mesh as meshes
+from jfeat.kmeans.search import Rows
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
+from jfeat.runs.settings import Sizes, layer_sizes
 from jfeat.training.features import batch_crops
-from jfeat.training.mesh import BY_DATA, DATA, MODEL, WHOLE
-from jfeat.training.passes import Passes, Search
-from jfeat.training.validation import Sizes, layer_sizes
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
@@ -90,47 +92,34 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
             - used.alias_size_in_bytes
         )
 
-    length = ceil_div(layer.crops, mesh.shape[DATA])
-    step = batch_crops(length, sizes.positions * sizes.d)
-    size = step * sizes.positions * mesh.shape[DATA]
-    passes = Passes(mesh, "gain-shape", layer.cells, sizes.m)
-    centroids = spec((layer.cells, sizes.m), jnp.float32)
-    prepare = passes.prepare.lower(centroids, Search("int8")).compile()
-    total = result(passes.start.lower().compile())
-    x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
-    find = passes.find.lower(result(prepare), x).compile()
-    add = passes.add.lower(total, centroids, x, weights, result(find), False).compile()
-    close = passes.close.lower(total, centroids, False).compile()
-    update = kmeans.update.lower(
-        jax.random.key(0), centroids, result(close), objective="gain-shape"
-    ).compile()
+    def held(tree: Any) -> int:
+        return sum(
+            np.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize
+            for a in jax.tree.leaves(tree)
+        )
 
-    # What a step does not take may still be alive: the centroids, their codes, and a span's sums.
-    whole, share = 4 * layer.cells * sizes.m, 4 * layer.cells * sizes.m // mesh.shape[MODEL]
-    codes = (
-        sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(result(prepare)))
-        // mesh.shape[MODEL]
-    )
-    memory = max(
-        peak(prepare),
-        peak(find) + whole + 2 * share,
-        peak(add) + codes + share,
-        peak(close) + codes,
-        peak(update) + codes,
-    )
-    rows = layer.crops * sizes.positions
+    length, rows = ceil_div(layer.crops, mesh.shape[DATA]), layer.crops * sizes.positions
+    _, step = batch_crops(length, *sizes)
+    size, batches = step * sizes.positions * mesh.shape[DATA], ceil_div(length, step)
+    passes = layer.iterations if length * sizes.positions <= REMEMBERING else 1
+    plan = plan_on(mesh, "gain-shape", rows, layer.cells, sizes.m, passes=passes)
+    steps = Steps(mesh, plan, sizes.m)
+    centroids = spec((round_up(layer.cells, mesh.shape[MODEL]), sizes.m), jnp.float32, BY_MODEL)
+    x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
+    state = result(steps.begin.lower(centroids, spec((1, sizes.m), jnp.float32)).compile())
+    prepare = steps.prepare.lower(state).compile()
+    batch = Rows(x, *result(steps.prepare_rows.lower(state.origin, x, weights).compile()))
+    book, bounds = result(prepare), result(steps.unknown.lower(weights).compile())
+    tally = result(steps.no_tally.lower().compile())
+    visit = steps.visit.lower(state, book, batch, bounds, tally).compile()
+    advance = steps.advance.lower(jax.random.key(0), 0, state, tally, 0.0).compile()
+
+    # Beside a step's own arrays, there are all rows' bounds, and the tally of earlier batches.
+    memory = max(peak(prepare), peak(visit) + held(tally), peak(advance))
     return LayerPlan(
-        *(
-            rows,
-            layer.cells,
-            sizes.m,
-            ceil_div(length, step),
-            memory,
-            _collective_bytes(find, mesh) + _collective_bytes(add, mesh),
-        ),
-        iteration_bytes=sum(
-            _collective_bytes(compiled, mesh) for compiled in (prepare, close, update)
-        ),
+        *(rows, layer.cells, sizes.m, batches, int(memory + plan.skips * batches * held(bounds))),
+        batch_bytes=_collective_bytes(visit, mesh),
+        iteration_bytes=sum(_collective_bytes(compiled, mesh) for compiled in (prepare, advance)),
         operations=2.0 * rows * layer.cells * sizes.m * layer.iterations,
         devices=mesh.size,
     )

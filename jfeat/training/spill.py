@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jfeat.data.rows import Batch
+from jfeat.parallel import mesh as meshes
 from jfeat.storage import cache_folder
-from jfeat.training import mesh as meshes
-from jfeat.training.rows import Batch
 
 
 class Spill:

@@ -11,17 +11,24 @@ import jax
 
 from jfeat import storage
 from jfeat.config import Config
+from jfeat.data.crops import Crops
 from jfeat.errors import require
+from jfeat.monitor import Monitor
 from jfeat.network import Network
-from jfeat.training import hosts, model_file, planning, stopping
-from jfeat.training import mesh as meshes
-from jfeat.training.crops import Crops
-from jfeat.training.layers import Partial, fit_layer
-from jfeat.training.monitor import Monitor
-from jfeat.training.run import Metrics, Run
-from jfeat.training.validation import layer_sizes
+from jfeat.parallel import hosts, stopping
+from jfeat.parallel import mesh as meshes
+from jfeat.runs import model_file
+from jfeat.runs.checkpoints import Metrics, Partial
+from jfeat.runs.folder import Run
+from jfeat.runs.settings import layer_sizes
+from jfeat.training import planning
+from jfeat.training.layers import fit_layer
 
 log = logging.getLogger("jfeat")
+
+# Rows' bounds are saved with the filters, but no more of them than this for each second of work.
+# That keeps checkpoints to a few percent of the time, and always allows a small one.
+BOUNDS_A_SECOND = 2**23  # bytes
 
 
 def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str, Any]]:
@@ -86,9 +93,6 @@ def train(
         network, reused = _reusable(reuse, config)
     run = None if out is None else Run(out, tensorboard=tensorboard)
     if run:
-        given, config = config, run.as_begun(config)
-        if config != given:
-            log.warning("%s began under other defaults, and keeps the settings that it has", out)
         run.check(config, reused)
 
     with contextlib.ExitStack() as stack:
@@ -116,15 +120,26 @@ def train(
                     jax.profiler.trace(run.path / "profile", profiler_options=options)
                 )
 
+        saved = time.perf_counter()
+
         def record(figures: dict[str, Any], state: Partial | Network) -> None:
+            nonlocal saved
             metrics.append(figures)
             monitor.on_tick()
-            if run:
-                below, partial = (state, None) if isinstance(state, Network) else (network, state)
-                run.save(below, partial, metrics)
-                if told_to_stop():
-                    log.warning("stopped at a checkpoint; run the same command again to resume")
-                    raise SystemExit(stopping.STATUS)
+            if not run:
+                return
+            below, partial = (state, None) if isinstance(state, Network) else (network, state)
+            size = sum(a.nbytes for a in jax.tree.leaves(partial and partial.memory))
+            due = size <= BOUNDS_A_SECOND * (1 + time.perf_counter() - saved)
+            if not (hosts.on_first(lambda: due) or told_to_stop()):
+                return run.log(metrics)
+            if partial and partial.memory:
+                partial = partial._replace(memory=meshes.to_host(crops.mesh, partial.memory))
+            run.save(below, partial, metrics)
+            saved = time.perf_counter()
+            if told_to_stop():
+                log.warning("stopped at a checkpoint; run the same command again to resume")
+                raise SystemExit(stopping.STATUS)
 
         for index in range(len(network.layers), len(config.layers)):
             key = jax.random.fold_in(jax.random.key(config.seed), index + 1)

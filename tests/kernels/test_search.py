@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from jax.sharding import PartitionSpec as P
 
 import jfeat
 from jfeat import devices, kernels, kmeans
-from jfeat.kernels import segments
+from jfeat.kernels import portable, segments, trust
+from jfeat.kmeans.plan import make_plan
 
+import reference
 from support import KEY, four_devices, normal
 
 
@@ -30,51 +33,68 @@ def whole_numbers(n, d, seed):
     return x
 
 
-def expected(centroids, x, metric):
-    dots = x.astype(np.float64) @ centroids.T
-    return {
-        "dot": dots,
-        "absolute": np.abs(dots),
-        "distance": 2 * dots - np.square(centroids).sum(1),
-    }[metric]
-
-
 @pytest.mark.parametrize(
-    ("n", "d", "k", "metric", "precision"),
+    ("n", "d", "k", "either_sign", "precision"),
     [
-        (1, 1, 1, "dot", "int8"),
-        (70, 3, 300, "distance", "int8"),
-        (261, 64, 131, "absolute", "int8"),
-        (33, 200, 515, "dot", "bfloat16"),
-        (9, 20, 40, "distance", "bfloat16"),
-        (20, 1100, 4200, "dot", "int8"),
+        (1, 1, 1, False, "int8"),
+        (70, 3, 300, False, "int8"),
+        (261, 64, 131, True, "int8"),
+        (33, 200, 515, False, "bfloat16"),
+        (20, 1100, 8300, False, "int8"),
     ],
 )
 @pytest.mark.parametrize("kernel", ["portable", "hopper", "tpu"])
-def test_every_kernel_finds_the_first_best_on_ragged_shapes(kernel, n, d, k, metric, precision):
-    x, centroids = whole_numbers(n, d, 0), whole_numbers(k, d, 1)
-    x[::2] *= -1  # scores of either sign
+def test_every_kernel_finds_the_nearest_and_bounds_the_rest(
+    kernel, n, d, k, either_sign, precision
+):
+    x, centroids = (
+        whole_numbers(n, d, 0),
+        whole_numbers(k, d, 1) * 2.0 ** (np.arange(k) % 2)[:, None],
+    )
+    x[::2] *= -1 if either_sign else 2
+
+    def search(centroids, x):
+        centroids, x = (kernels.quantize(a, precision) for a in (centroids, x))
+        book = kernels.arrange(centroids, either_sign=either_sign, lanes=16, kernel=kernel)
+        return portable.nearest(kernels.search(book, x), min(k, 3))
+
     with jax.default_device(jax.devices("cpu")[0]), interpreting(kernel):
-        found = jax.jit(
-            lambda c, x: kernels.search(
-                kernels.prepare(c, metric=metric, precision=precision, kernel=kernel), x
-            )
-        )(centroids, x)
-        np.testing.assert_array_equal(found.labels[:, 0], expected(centroids, x, metric).argmax(1))
+        labels, squares, rest = jax.device_get(jax.jit(search)(centroids.astype(np.float32), x))
+    expected = reference.unexplained(centroids, x, "euclidean").T
+    if either_sign:
+        expected = np.minimum(expected, reference.unexplained(-centroids, x, "euclidean").T)
+    np.testing.assert_array_equal(expected[labels[0], np.arange(n)], expected.min(0))
+    np.testing.assert_allclose(squares, np.take_along_axis(expected, labels, 0), 2e-5, 0.1)
+    second = np.sort(expected, axis=0)[min(k - 1, 1)]
+    np.put_along_axis(expected, labels, np.inf, 0)
+    assert (rest <= expected.min(0) + 0.1).all()
+    assert (rest >= 0.999 * second - 0.1).all()
 
 
-@pytest.mark.parametrize("k", [33, 1000, 20_001])
-def test_runners_up_are_the_true_ones(k):
-    x, centroids = normal(200, 8), normal(k, 8, seed=1)
-    found = jax.jit(
-        lambda c, x: kernels.search(
-            kernels.prepare(c, metric="distance", precision="float32"), x, count=4
-        )
-    )(centroids, x)
-    order = np.argsort(-expected(centroids, x, "distance"), axis=1)
-    padded = (order[:, :4] == 0).any(axis=1)  # copies of centroid 0 may follow it
-    np.testing.assert_array_equal(found.labels[~padded], order[~padded, :4])
-    np.testing.assert_array_equal(found.labels[:, 0], order[:, 0])
+@pytest.mark.parametrize("fault", [None, "disagrees", "failed"])
+def test_an_accelerators_search_is_dropped_unless_it_agrees(fault, monkeypatch, caplog):
+    product, calls = portable.product, []
+
+    def faulty(a, b):
+        if a.dtype != jnp.int8:
+            return product(a, b)
+        calls.append(a)
+        assert fault != "failed"
+        return jnp.abs(product(a, b)) if fault else product(a, b)
+
+    def ladder(x):
+        ladders.append(make_plan("euclidean", 10**6, 1000, 24, kernel="portable").ladder)
+        return x
+
+    monkeypatch.setattr(portable, "product", faulty)
+    monkeypatch.setattr(trust, "_on_accelerator", lambda: True)
+    monkeypatch.setattr(kernels, "trusted", functools.cache(trust.trusted.__wrapped__))
+    ladders = []
+    with devices.assume_accelerator(2**30):
+        jax.jit(ladder)(0), ladder(0)
+    assert ladders == [("int8", "bfloat16", "float32")[bool(fault) :]] * 2
+    assert len(calls) == 1
+    assert caplog.text.count("portable kernel in int8 " + (fault or "")) == bool(fault)
 
 
 @four_devices
@@ -83,14 +103,13 @@ def test_runners_up_are_the_true_ones(k):
     [("hopper", "cuda", "mosaic_gpu"), ("tpu", "tpu", "tpu_custom_call")],
 )
 @pytest.mark.parametrize(
-    ("objective", "precision", "d"), [("gain-shape", "int8", 2048), ("euclidean", "bfloat16", 60)]
+    ("objective", "precision", "d"), [("gain-shape", None, 2048), ("euclidean", "bfloat16", 60)]
 )
-def test_a_sharded_training_step_lowers_for_accelerators(
-    kernel, platform, call, objective, precision, d
-):
+def test_a_sharded_fit_lowers_for_accelerators(kernel, platform, call, objective, precision, d):
     def step(centroids, x):
         options = {"objective": objective, "precision": precision, "kernel": kernel}
-        return kmeans.step(KEY, centroids, x, data_axis="data", model_axis="model", **options)[0]
+        axes = {"data_axis": "data", "model_axis": "model"}
+        return kmeans.lloyd(KEY, centroids, x, iterations=2, **axes, **options)[0]
 
     mapped = jax.shard_map(
         step, mesh=jfeat.make_mesh("2x2"), in_specs=(P("model"), P("data")), out_specs=P("model")

@@ -8,8 +8,8 @@ from sklearn.metrics import average_precision_score
 from sklearn.svm import LinearSVC
 
 import jfeat
+from jfeat.monitor import Monitor
 from jfeat.report import controls, invariance, page, probe, probe_set, stimuli
-from jfeat.training.monitor import Monitor
 
 import reference
 import support

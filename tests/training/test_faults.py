@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import jfeat
-from jfeat.training.run import Run
+from jfeat.runs.folder import Run
 
 import support
 from support import JFEAT, ROOT, TINY_FLAGS, finish, objectives, start
@@ -21,7 +21,7 @@ from support import JFEAT, ROOT, TINY_FLAGS, finish, objectives, start
 SABOTAGED = """
 import itertools, os, resource, signal, sys, time
 from jfeat import cli
-from jfeat.training.run import Run
+from jfeat.runs.folder import Run
 
 def full_disk():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -13,8 +13,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import jfeat
 from jfeat import InputError
 from jfeat.config import PAPER
-from jfeat.training import model_file, screening
-from jfeat.training.run import Run
+from jfeat.runs import model_file
+from jfeat.runs.folder import Run
+from jfeat.training import trainer
 
 import reference
 import support
@@ -93,30 +94,30 @@ def test_a_resumed_run_equals_an_uninterrupted_one(folder, run, tmp_path, monkey
     assert objectives(tmp_path) == objectives(run)
 
 
-def test_a_run_that_began_with_the_first_defaults_resumes_with_them(folder, tmp_path, monkeypatch):
-    first = TINY.with_layer(1, delta=1.45)
-    crash_after(monkeypatch, 3)
-    with pytest.raises(CrashError):
-        train(folder, first, out=tmp_path)
-    with pytest.raises(InputError, match=r"delta is 1\.45"):  # chosen, since it has a version
-        train(folder, out=tmp_path)
-    about = json.loads((tmp_path / "config.json").read_text())
-    del about["version"]
-    (tmp_path / "config.json").write_text(json.dumps(about))
-    assert_same(train(folder, out=tmp_path), train(folder, first))
+SKIPPING = jfeat.Config(layers=TINY.layers[:1]).with_layer(0, cells=512, iterations=9)
 
 
-def test_resuming_amid_shortlists(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(screening, "WORTHWHILE", 0)
-    config = jfeat.Config(layers=TINY.layers[:1]).with_layer(0, cells=300, iterations=9)
+def test_resuming_amid_skipped_rows(folder, tmp_path, monkeypatch, shortcuts):
+    config = SKIPPING
     expected = train(folder, config, out=tmp_path / "a")
-    searches = [line["search"] for line in support.metrics(tmp_path / "a", "kmeans")]
-    assert jax.default_backend() != "cpu" or "shortlist" in searches[:8]
-    crash_after(monkeypatch, 2 + 8)
+    assert support.metrics(tmp_path / "a", "kmeans")[7]["searched"] < 0.8
+    crash_after(monkeypatch, 2 + 7)
     with pytest.raises(CrashError):
         train(folder, config, out=tmp_path / "b")
     assert_same(train(folder, config, out=tmp_path / "b"), expected)
-    assert objectives(tmp_path / "b") == objectives(tmp_path / "a")
+    lines = [support.metrics(tmp_path / name, "kmeans") for name in "ab"]
+    assert [line["searched"] for line in lines[0]] == [line["searched"] for line in lines[1]]
+
+
+def test_bounds_too_large_to_save_so_often_are_worked_out_again(
+    folder, tmp_path, monkeypatch, shortcuts
+):
+    monkeypatch.setattr(trainer, "BOUNDS_A_SECOND", 0)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "log", lambda self, lines: 1 / (lines[-1].get("iteration") != 2))
+        train(folder, SKIPPING, out=tmp_path)
+    assert Run(tmp_path).restore()[1].iterations == 0
+    assert_same(train(folder, SKIPPING, out=tmp_path), train(folder, SKIPPING))
 
 
 @four_devices

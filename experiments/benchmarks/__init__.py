@@ -1,0 +1,1 @@
+"""Timings of jfeat, and races against its peers. docs/benchmarks.md has the results."""

@@ -1,0 +1,100 @@
+"""The steps of `kmeans.fitting`, compiled for a mesh.
+
+Each model shard holds its share of the centroids. Each device tallies its own rows, and the
+tallies cross the data axis once in a pass.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jfeat.arrays import ceil_div, psum
+from jfeat.kmeans import assignment, fitting, search, updating
+from jfeat.kmeans.bounds import Bounds, Drift, unknown
+from jfeat.kmeans.fitting import State, Tally
+from jfeat.kmeans.plan import Plan, make_plan
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, unwrap, wrap
+
+DRIFT: Any = Drift._make([WHOLE, WHOLE, WHOLE, BY_MODEL, WHOLE])
+STATE: Any = State._make([BY_MODEL, WHOLE, DRIFT, BY_MODEL, BY_MODEL, PartitionSpec(None, MODEL)])
+BOUNDS: Any = Bounds._make([PartitionSpec(None, DATA)] * 2 + [BY_DATA] * 2)
+
+
+def plan_on(mesh: Mesh, *sizes: Any, **options: Any) -> Plan:
+    """`make_plan` for a mesh."""
+    data, model = (axis if mesh.shape[axis] > 1 else None for axis in (DATA, MODEL))
+    return make_plan(*sizes, shards=mesh.shape[MODEL], data_axis=data, model_axis=model, **options)
+
+
+class Steps:
+    """For centroids of `d` values, padded to divide among the model shards."""
+
+    def __init__(self, mesh: Mesh, plan: Plan, d: int, orient: bool = False) -> None:
+        share = ceil_div(plan.k, mesh.shape[MODEL])
+        # XLA keeps to 256 bits by default, where AVX-512 reduces a tile up to 1.4 times faster.
+        wide = {"xla_cpu_prefer_vector_width": 512} if meshes.is_cpu(mesh) else None
+
+        def step(f: Callable[..., Any], inputs: Any, outputs: Any, **jit: Any) -> Any:
+            placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), outputs)
+            return meshes.spread(
+                mesh, f, inputs, outputs, out_shardings=placed, compiler_options=wide, **jit
+            )
+
+        def begin(centroids: Array, sample: Array) -> State:
+            return fitting.begin(
+                plan, centroids, assignment.origin_of(sample, plan.objective, None)
+            )
+
+        def prepare_rows(origin: Array, x: Any, weights: Array) -> tuple[Any, ...]:
+            return search.prepare_rows(plan, origin, x, weights)[1:]
+
+        def prepare(state: State) -> Any:
+            return wrap(fitting.prepare(plan, state)._replace(centroids=None))  # type: ignore[arg-type]
+
+        def visit(state: State, book: Any, rows: search.Rows, bounds: Bounds, tally: Tally) -> Any:
+            book = unwrap(book)._replace(centroids=state.centroids)
+            bounds, tally = fitting.visit(plan, state, book, rows, bounds, unwrap(tally))
+            return bounds, wrap(tally)
+
+        def advance(
+            key: Array | None, number: Array, state: State, tally: Tally, damping: Array
+        ) -> Any:
+            key = None if key is None else jax.random.fold_in(key, number)
+            change, searched = unwrap(tally)
+            state, *found = fitting.advance(plan, key, state, change, damping, orient)
+            return state, *found, psum(searched, plan.data_axis)
+
+        def nudge(centroids: Array, behind: Array, x: Array, weights: Array) -> Any:
+            """Move centroids to the mean of a mini-batch and of the weight `behind` them."""
+            part = updating.gathered(plan, centroids, x, weights)
+            options: dict[str, Any] = {"objective": plan.objective, "orient": orient}
+            return *updating.move(centroids, part, damping=behind, **options), part
+
+        def reseed(key: Array, number: Array, centroids: Array, total: Any) -> Any:
+            key, options = jax.random.fold_in(key, number), {"model_axis": plan.model_axis}
+            return updating.reseed(
+                key, centroids, total, objective=plan.objective, k=plan.k, **options
+            )
+
+        self.begin = step(begin, (BY_MODEL, WHOLE), STATE)
+        self.unknown = step(functools.partial(unknown, plan), BY_DATA, BOUNDS)
+        self.no_tally = step(lambda: wrap(fitting.no_tally(plan, share, d)), (), BY_BOTH)
+        self.prepare_rows = step(prepare_rows, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
+        self.prepare = step(prepare, (STATE,), BY_MODEL)
+        self.visit = step(
+            visit, (STATE, BY_MODEL, BY_DATA, BOUNDS, BY_BOTH), (BOUNDS, BY_BOTH), donate_argnums=4
+        )
+        self.advance = step(advance, (WHOLE, WHOLE, STATE, BY_BOTH, WHOLE), (STATE, *[WHOLE] * 3))
+        self.nudge = step(nudge, (BY_MODEL, BY_MODEL, BY_DATA, BY_DATA), BY_MODEL)
+        self.reseed = step(reseed, (WHOLE, WHOLE, BY_MODEL, BY_MODEL), (BY_MODEL, WHOLE))
+        self.whole = jax.jit(lambda a: a[: plan.k], out_shardings=NamedSharding(mesh, WHOLE))
+
+
+merge = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
+steps_for = functools.lru_cache(maxsize=64)(Steps)

@@ -1,0 +1,48 @@
+"""A layer's cells, shared out along the model axis so that no device holds all of its filters."""
+
+import dataclasses
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jfeat.arrays import ceil_div
+from jfeat.grouping import Groups
+from jfeat.network import Layer, Network, locate
+from jfeat.parallel import mesh as meshes
+
+
+def members_of(network: Network, name: str | None) -> np.ndarray:
+    """[cells, width]: the filters behind each cell of a layer, then -1."""
+    index, pool = locate(network, name)
+    layer = network.layers[index]
+    if pool:
+        return np.asarray(layer.groups.members)
+    return np.arange(len(layer.filters), dtype=np.int32)[:, None]
+
+
+def _used(members: np.ndarray) -> np.ndarray:
+    return np.unique(members[members >= 0])
+
+
+def cut_down(layer: Layer, members: np.ndarray, filters: int | None = None) -> Layer:
+    """A layer whose groups are `members`, with only their filters, repeated up to `filters`."""
+    used = _used(members)
+    count = filters or len(used)
+    own = np.where(members < 0, -1, np.searchsorted(used, members)).astype(np.int32)
+    return dataclasses.replace(
+        layer,
+        filters=np.asarray(layer.filters)[np.resize(used, count)],
+        groups=Groups(own, np.zeros(len(own), bool), count),  # type: ignore[arg-type]
+        pooled=np.arange(count, dtype=np.int32),
+    )
+
+
+def share_out(mesh: Mesh, layer: Layer, members: np.ndarray) -> Layer:
+    """Each model shard's `cut_down` to an equal run of the cells, wrapped. The last is padded."""
+    shards = mesh.shape[meshes.MODEL]
+    runs = members[np.minimum(np.arange(ceil_div(len(members), shards) * shards), len(members) - 1)]
+    runs = runs.reshape(shards, -1, members.shape[1])
+    most = max(len(_used(run)) for run in runs)
+    return meshes.shard_rows(
+        mesh, lambda shard: meshes.wrap(cut_down(layer, runs[shard], most)), meshes.MODEL
+    )

@@ -1,0 +1,120 @@
+"""Encoding many images on a mesh, and whole sources into a file."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from jfeat import storage
+from jfeat.arrays import even_tile
+from jfeat.data import store
+from jfeat.data.crops import report_faults
+from jfeat.data.images import Geometry
+from jfeat.data.npy import write_header
+from jfeat.data.sources import Manifest, list_images
+from jfeat.errors import require
+from jfeat.inference import cells
+from jfeat.monitor import Monitor
+from jfeat.network import Layer, Network, forward, input_shape, locate, whitened
+from jfeat.parallel import hosts
+from jfeat.parallel import mesh as meshes
+from jfeat.parallel.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
+
+
+def _in_batches(
+    mesh: Mesh, run: Callable[[Array], Array], images: Any, rows: np.ndarray, width: int
+) -> Iterator[np.ndarray]:
+    """`run(images[rows])` a batch at a time, if each image gives `width` values."""
+    size = even_tile(len(rows), mesh.size * min(max(2**22 // width, 64), 4096), mesh.size)
+    for start in range(0, len(rows), size):
+        batch = meshes.deal(mesh, images[np.resize(rows[start : start + size], size)])
+        yield meshes.to_host(mesh, run(batch))[: min(size, len(rows) - start)]
+
+
+@functools.cache
+def _seer(mesh: Mesh) -> Callable[..., Array]:
+    def see(network: Network, x: Array) -> Array:
+        return whitened(network, x, len(network.layers) - 1)
+
+    return meshes.spread(mesh, see, (WHOLE, BY_BOTH), BY_BOTH)
+
+
+def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> np.ndarray:
+    """The images as a layer's filters see them: [n, positions, m]."""
+    index, _ = locate(network, name)
+    below, top = network.lowest(index), network.layers[index]
+    bare = below.stack(cells.cut_down(top, np.zeros((1, 1), np.int32)))
+    run = functools.partial(_seer(mesh), meshes.replicate(mesh, bare))
+    width = input_shape(below, top.field)[0] * top.filters.shape[1]
+    return np.concatenate(list(_in_batches(mesh, run, images, np.arange(len(images)), width)))
+
+
+@functools.cache
+def _encoder(mesh: Mesh, pool: bool) -> Callable[..., Array]:
+    def encode(below: Network, top: Layer, x: Array) -> Array:
+        maps = forward(below.stack(meshes.unwrap(top)), x, pool_last=pool)
+        return maps.reshape(len(x), -1, maps.shape[-1])
+
+    return meshes.spread(mesh, encode, (WHOLE, BY_MODEL, BY_DATA), PartitionSpec(DATA, None, MODEL))
+
+
+def encoded(
+    mesh: Mesh, network: Network, name: str | None, images: Any, rows: np.ndarray
+) -> Iterator[np.ndarray]:
+    """`encode(network, images[rows], name)` in batches; images and cells each take an axis."""
+    (index, pool), members = locate(network, name), cells.members_of(network, name)
+    below, top = network.lowest(index), network.layers[index]
+    given = meshes.replicate(mesh, below), cells.share_out(mesh, top, members)
+    width = input_shape(below, top.field)[0] * len(members)
+    run = functools.partial(_encoder(mesh, pool), *given)
+    for batch in _in_batches(mesh, run, images, rows, width):
+        yield np.ascontiguousarray(batch[:, :, : len(members)]).reshape(len(batch), -1)
+
+
+def decode_all(
+    manifest: Manifest, geometry: Geometry, monitor: Monitor
+) -> tuple[store.Store, np.ndarray]:
+    """Every image's thumbnail, and the numbers of the usable ones. The others are named."""
+    with monitor.stage("decoding", len(manifest)) as tick:
+        decoded = store.decode(manifest, np.arange(len(manifest)), geometry, tick)
+    faults = [*manifest.faults, *decoded.faults]
+    manifest.require_usable(decoded.shapes[:, 0] > 0, faults)
+    report_faults(faults)
+    return decoded, np.flatnonzero(decoded.shapes[:, 0])
+
+
+def encode_to_file(
+    network: Network,
+    sources: Any,
+    out: Path,
+    *,
+    layer: str | None = None,
+    mesh: meshes.MeshLike = None,
+    progress: bool = False,
+) -> Path:
+    """Write a row for the central square of each image, and return the file of the rows' names."""
+    locate(network, layer)
+    manifest, mesh, monitor = list_images(sources), meshes.make_mesh(mesh), Monitor(progress)
+    require(
+        out.suffix == ".npy" and not out.is_dir(), f"{out} must be a file whose name ends in .npy"
+    )
+    require(
+        os.path.abspath(out) not in manifest.specs, f"{out} is the source; choose another --out"
+    )
+    storage.check_writable(out.parent)
+    side = network.crop
+    decoded, usable = decode_all(manifest, Geometry(side, side, side, network.channels), monitor)
+    names = out.with_suffix(".names.json")
+    with monitor.stage("encoding", len(usable)) as tick, hosts.file_on_first(out) as file:
+        for index, batch in enumerate(encoded(mesh, network, layer, decoded.pixels, usable)):
+            if index == 0:
+                write_header(file, np.float32, (len(usable), batch.shape[1]))
+            file.write(batch.data)
+            tick(len(batch))
+    hosts.on_first(lambda: storage.write_json(names, [manifest.names[i] for i in usable]))
+    return names

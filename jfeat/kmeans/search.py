@@ -1,0 +1,284 @@
+"""The one search. A row climbs a ladder of dearer searches until its bounds leave no doubt.
+
+Each rung gives a row a shortlist with bounds, and a floor under all other centroids. Entries that
+might be the nearest are then rescored from differences. If the floor is still not above the best,
+the row goes on to the next rung. The last one takes differences with every centroid.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jfeat import kernels
+from jfeat.arrays import (
+    ceil_div,
+    gather,
+    inverse_norm,
+    map_tiles,
+    own_rows,
+    pmax,
+    power_of_two,
+    psum,
+    shard_start,
+    take,
+    varying_like,
+)
+from jfeat.devices import cache_rows, on_cpu, tile_values
+from jfeat.kernels import FAR, Candidates, Codebook, Quantized, portable
+from jfeat.kmeans.bounds import Bounds, interval, rounding_of
+from jfeat.kmeans.objectives import squared_distances
+from jfeat.kmeans.plan import Plan
+from jfeat.kmeans.queues import cut, for_each, for_tiles, put
+
+GLANCED = 4  # nearest movers, among which a row looks for one that it has not listed
+TIE = 2.5e-4  # in training, an unlisted centroid may be nearer by this share; duplicates then stop
+
+
+class Rows(NamedTuple):
+    """Rows, with what is worked out from them once."""
+
+    x: Any  # [n, d], of any type; it is only ever read through `take`
+    weights: Array  # [n]; 0 for a row that has no direction but needs one
+    gain: Array | None  # [n]: makes a row canonical
+    quantized: Quantized | None  # about the origin, for the first rung if that is below float32
+
+    def raw(self, at: Array) -> Array:
+        return take(self.x, at).astype(jnp.float32)
+
+    def canonical(self, at: Array) -> Array:
+        return self.raw(at) if self.gain is None else self.raw(at) * take(self.gain, at)[:, None]
+
+
+def prepare_rows(plan: Plan, origin: Array, x: Any, weights: Array) -> Rows:
+    def in_tile(at: Array) -> tuple[Array | None, Quantized | None]:
+        points, gain = take(x, at).astype(jnp.float32), None
+        if plan.objective != "euclidean":
+            gain = inverse_norm(points)
+            points = points * gain[:, None]
+        if len(plan.ladder) <= 1:
+            return gain, None
+        return gain, kernels.quantize(points - origin[None], plan.ladder[0])
+
+    every = jnp.arange(len(weights), dtype=jnp.int32)
+    gain, quantized = map_tiles(in_tile, every, cache_rows(len(origin)))
+    return Rows(x, weights if gain is None else jnp.where(gain == 0, 0, weights), gain, quantized)
+
+
+class Dictionary(NamedTuple):
+    """One model shard's centroids, ready to meet any number of rows."""
+
+    centroids: Array  # [k, d], canonical
+    handicap: Array  # [k], added to squared distances: 1 for a zero direction, `FAR` for padding
+    origin: Array  # [d]
+    books: tuple[Codebook, ...]  # one for each of `plan.ladder`
+    rounding: Array  # [len(plan.ladder) + 1, 2, 2]; see `rounding_of`
+    movers: tuple[Array, Codebook] | None  # their numbers, and their part of the first book
+
+
+def handicap_of(plan: Plan, centroids: Array) -> Array:
+    k = len(centroids)
+    blank = (jnp.sum(centroids * centroids, axis=1) == 0) & (plan.objective != "euclidean")
+    real = jnp.arange(k) + shard_start(k, plan.model_axis) < plan.k
+    return jnp.where(real, blank.astype(jnp.float32), FAR)
+
+
+def prepare(plan: Plan, centroids: Array, origin: Array, movers: Array | None = None) -> Dictionary:
+    handicap = handicap_of(plan, centroids)
+    points = jnp.where(handicap[:, None] < FAR, centroids - origin[None], 0)
+    quantized = [kernels.quantize(points, precision) for precision in plan.ladder]
+    rounding = [rounding_of(each, plan.model_axis) for each in quantized[:-1]]
+    rounding += [jnp.zeros((2, 2), jnp.float32)] * 2
+    quantized = [each.handicapped(handicap) for each in quantized]
+
+    def book(points: Quantized, lanes: int) -> Codebook:
+        kernel = "portable" if points.codes.dtype == jnp.float32 else plan.kernel
+        either_sign = plan.objective == "gain-shape"
+        return kernels.arrange(points, either_sign=either_sign, lanes=lanes, kernel=kernel)
+
+    glance = None
+    if plan.movers and movers is not None:
+        glance = movers, book(jax.tree.map(lambda a: take(a, movers), quantized[0]), 8 * GLANCED)
+    # Few rows get as far as float32 behind another product, so there every centroid has a lane.
+    lanes = [plan.lanes] * max(len(quantized) - 1, 1) + [len(centroids)]
+    books = tuple(map(book, quantized, lanes))
+    return Dictionary(centroids, handicap, origin, books, jnp.stack(rounding), glance)
+
+
+class _Found(NamedTuple):
+    """Like `Bounds`, but in any order, and with an upper bound for each entry."""
+
+    labels: Array  # [m, n]
+    lower: Array  # [m, n]
+    upper: Array  # [m, n]
+    floor: Array  # [n]
+
+
+def _by_tiles(f: Callable[[Array], Any], at: Array, count: Array, tile: int) -> Any:
+    """`f(at)`, whose results run along their last axis, for just the first `count` of `at`."""
+    if tile >= len(at):
+        return f(at)
+    f = jax.jit(f)  # so that it is traced once
+
+    def fill(start: Array, whole: Any) -> Any:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda a, b: write(a, b, start, -1), whole, f(cut(at, start, tile)))
+
+    like = f(at[:tile])  # never computed
+    empty = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(*a.shape[:-1], len(at))), like)
+    return for_tiles(fill, varying_like(empty, count), count, tile)
+
+
+def _shortlist(plan: Plan, found: Candidates, share: int, m: int) -> tuple[Array, Array]:
+    """The labels of the `m` nearest of all shards' candidates, and their squares and `rest`."""
+    found = portable.nearest(found, m)
+    if plan.model_axis is not None:
+        shards = gather(jax.tree.map(lambda a: a[None], found), plan.model_axis)
+        found = portable.nearest(portable.joined(shards, share), m)
+    padding = (0, plan.shortlist - m), (0, 0)
+    labels = jnp.pad(jnp.minimum(found.labels, plan.k - 1), padding)  # a row may hold NaN
+    return labels, jnp.concatenate([jnp.pad(found.squares, padding), found.rest[None]])
+
+
+def _by_product(
+    plan: Plan, book: Dictionary, rows: Rows, rung: int, movers: bool, at: Array, count: Array
+) -> tuple[Array, Array, Array]:
+    """A `_shortlist` at the precision `plan.ladder[rung]`, and the rows' `Quantized.sizes`."""
+    numbers, codebook = book.movers if movers and book.movers else (None, book.books[rung])
+    m = GLANCED if movers else plan.shortlist
+
+    def in_tile(at: Array) -> tuple[Candidates, Array]:
+        if rung == 0 and rows.quantized:
+            points = jax.tree.map(lambda a: take(a, at), rows.quantized)
+        else:
+            points = kernels.quantize(rows.canonical(at) - book.origin[None], plan.ladder[rung])
+        found = kernels.search(codebook, points)
+        many = len(found.labels) > portable.FEW or codebook.lanes > plan.lanes
+        return portable.nearest(found, m, sort=True) if many else found, points.sizes.T
+
+    tile = kernels.tile_rows(codebook)
+    found, sizes = _by_tiles(in_tile, at, count, tile if rung == 0 else max(tile // 8, 32))
+    if numbers is not None:
+        found = portable.nearest(found, m)
+        found = found._replace(labels=take(numbers, found.labels))
+    return *_shortlist(plan, found, len(book.centroids), m), sizes
+
+
+def _by_differences(
+    plan: Plan, book: Dictionary, rows: Rows, at: Array, count: Array
+) -> tuple[Array, Array, Array]:
+    k, d = book.centroids.shape
+
+    def in_tile(at: Array) -> Candidates:
+        x = rows.canonical(at)
+        squares = squared_distances(x[:, None], book.centroids[None], plan.objective).T
+        labels = lax.broadcasted_iota(jnp.int32, squares.shape, 0)
+        found = Candidates(labels, squares + book.handicap[:, None], jnp.full_like(x[:, 0], FAR))
+        return portable.nearest(found, plan.shortlist, sort=True)
+
+    found = _by_tiles(in_tile, at, count, cache_rows(k * d, least=1))
+    labels, squares = _shortlist(plan, found, k, plan.shortlist)
+    return labels, squares, jnp.zeros_like(squares, shape=(4, len(at)))
+
+
+def _admit(old: Bounds, movers: _Found) -> _Found:
+    """Give the nearest mover that is not listed the last place, if it may deserve that."""
+    movers = _Found(*(a[:GLANCED] for a in movers[:3]), movers.floor)
+    listed = jnp.any(movers.labels[None] == old.labels[:, None], axis=0)
+    lower = jnp.where(listed, jnp.inf, movers.lower)
+    least = lower.min(axis=0)
+    label = jnp.where(lower == least[None], movers.labels, -1).max(axis=0)
+    chosen = movers.labels == label[None]
+    upper = jnp.where(chosen, movers.upper, 0).max(axis=0)
+    others = jnp.where(chosen, jnp.inf, lower).min(axis=0)
+
+    places = lax.broadcasted_iota(jnp.int32, old.labels.shape, 0)
+    worst = old.lower[1:].max(axis=0)
+    last = jnp.where(old.lower == worst[None], places, 0).max(axis=0)
+    swap = (places == last[None]) & (least < worst)[None]
+    return _Found(
+        jnp.where(swap, label[None], old.labels),
+        jnp.where(swap, least[None], old.lower),
+        jnp.where(swap, upper[None], jnp.where(places == 0, old.upper[None], jnp.inf)),
+        functools.reduce(jnp.minimum, [old.floor, movers.floor, others, jnp.maximum(least, worst)]),
+    )
+
+
+def _rescore(plan: Plan, book: Dictionary, rows: Rows, at: Array, found: _Found) -> Bounds:
+    """Measure the entries whose order is in doubt, and put the nearest first."""
+    labels, lower, upper, floor = found
+    if plan.shortlist == 1:
+        return Bounds(labels, lower, upper[0], floor)
+    wanted = lower < upper
+    if plan.ranks == 1:
+        best = upper.min(axis=0)
+        contends = lower <= best[None]
+        doubt = (contends.sum(axis=0) > 1) | (floor <= best)
+        wanted &= contends & (doubt & (floor >= lower.min(axis=0)))[None]
+    wanted &= (at < len(rows.weights))[None]
+
+    def measure(pairs: Array, _: Array, distances: Array) -> Array:
+        own, mine = own_rows(book.centroids, take(labels.ravel(), pairs), plan.model_axis)
+        x = rows.canonical(take(at, lax.rem(pairs, jnp.int32(len(at)))))
+        squares = squared_distances(x, take(book.centroids, own), plan.objective)
+        squares = jnp.where(mine, squares + take(book.handicap, own), 0)
+        return put(distances, pairs, jnp.sqrt(psum(squares, plan.model_axis)))
+
+    tile = min(cache_rows(book.centroids.shape[1]), len(at))
+    upper = for_each(measure, upper.ravel(), wanted.ravel(), tile)[0].reshape(upper.shape)
+    lower = jnp.where(wanted, upper, lower)
+    if plan.ranks > 1:
+        lower, labels = lax.sort((upper, labels), dimension=0, num_keys=2)
+        return Bounds(labels, lower, lower[plan.ranks - 1], floor)
+    best = upper.min(axis=0)
+    label = jnp.where(upper == best[None], labels, plan.k - 1).min(axis=0)
+    leads = labels == label[None]
+    own = jnp.where(leads, lower, jnp.inf).min(axis=0)
+    labels, lower = (
+        jnp.concatenate([lead[None], jnp.where(leads[1:], a[:1], a[1:])])
+        for lead, a in ((label, labels), (own, lower))
+    )
+    return Bounds(labels, lower, best, floor)
+
+
+def search(
+    plan: Plan, book: Dictionary, rows: Rows, bounds: Bounds, glancing: Array | None = None
+) -> tuple[Bounds, Array]:
+    """Tighten `bounds` until each row that has a weight is sure of its label.
+
+    The rows marked `glancing` [n] begin with the movers. Also returns how many rows each of
+    `plan.rungs` searched.
+    """
+
+    by_product = functools.partial(_by_product, plan, book, rows)
+    rungs: list[Any] = [functools.partial(by_product, 0, True)] * bool(plan.movers)
+    rungs += [functools.partial(by_product, rung, False) for rung in range(len(plan.ladder))]
+    rungs += [functools.partial(_by_differences, plan, book, rows)]
+    first, d = int(plan.movers > 0), len(book.origin)
+    lanes = min(plan.lanes * ceil_div(len(book.centroids), portable.BLOCK), portable.FEW)
+    most = 2**18 // lanes if on_cpu() else tile_values() // 8 // portable.FEW
+
+    def climb(bounds: Bounds, rung: Array) -> tuple[Bounds, Array]:
+        def in_tile(at: Array, count: Array, bounds: Bounds) -> Bounds:
+            labels, squares, sizes = lax.switch(rung, rungs, at, count)
+            rounding = book.rounding[jnp.maximum(rung - first, 0)]
+            lower, upper = interval(plan, squares, sizes, rounding, d)
+            found = _Found(labels, lower[:-1], upper[:-1], lower[-1])
+            if plan.movers:
+                old = functools.partial(jax.tree.map, lambda a: take(a, at, axis=-1), bounds)
+                found = lax.cond(rung == 0, lambda f: _admit(old(), f), lambda f: f, found)
+            found = _rescore(plan, book, rows, at, found)
+            return jax.tree.map(lambda a, b: put(a, at, b), bounds, found)
+
+        if plan.certain:
+            due = bounds.floor <= bounds.upper
+        else:
+            due = bounds.floor < bounds.upper * jnp.where(rung == first, 1, 1 - TIE)
+        due = jnp.where(rung == 0, glancing, due) if plan.movers else due
+        return for_each(in_tile, bounds, due & (rows.weights > 0), power_of_two(most))
+
+    bounds = varying_like(bounds, rows, book.origin, pmax(book.handicap[0], plan.model_axis))
+    return lax.scan(climb, bounds, jnp.arange(len(rungs)))
