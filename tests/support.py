@@ -89,6 +89,8 @@ def write_patches(path):
 
 def start(*command, **env):
     """A child process on the CPU, so that several can run at once."""
+    # They compile for longer than they run.
+    env = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} | env
     env = os.environ | {"JAX_PLATFORMS": "cpu", **{name: str(value) for name, value in env.items()}}
     return subprocess.Popen(
         list(map(str, command)),

@@ -1,6 +1,7 @@
 """Passes over rows of any size: batches go to the compiled steps, and what they return is kept."""
 
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -153,7 +154,14 @@ class Passes:
         self._state = self._state._replace(centroids=centroids)
         return Iteration(jax.device_get(info), self._first, 1.0)
 
+    def _compile_ahead(self) -> None:
+        """Tracing the first pass leaves cores idle, which can compile the step that ends it."""
+        given = np.int32(0), self._state, self._steps.no_tally(), np.float32(self.how.damping)
+        threading.Thread(target=self._steps.advance.lower(None, *given).compile).start()
+
     def run(self, iterations: range, tick: Tick) -> Iterator[Iteration]:
+        if self.plan.skips and not self.rows.mesh.is_multi_process:
+            self._compile_ahead()
         for number in iterations:
             found = (self._mini_batches if self.how.batch_size else self._whole_batch)(number, tick)
             if not np.isfinite(found.info.objective):

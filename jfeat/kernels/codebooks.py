@@ -4,7 +4,6 @@ import importlib
 from types import ModuleType
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jfeat.arrays import pad_rows, power_of_two
@@ -24,11 +23,9 @@ def quantize(x: Array, precision: Precision) -> Quantized:
     length; the length of the residual; and the residual's standard deviation in any one direction.
     """
     if precision == "float32":
-        return Quantized(
-            x,
-            jnp.sum(x * x, axis=1)[:, None] * np.float32([[0, 1, 0, 0]])
-            + np.float32([[1, 0, 0, 0]]),
-        )
+        squares = lax.optimization_barrier(jnp.sum(x * x, axis=1))
+        zeros = jnp.zeros_like(squares)
+        return Quantized(x, jnp.stack([zeros + 1, squares, zeros, zeros], axis=1))
     peak = jnp.max(jnp.abs(x), axis=1)
     if precision == "int8":
         step = scale = peak / 127

@@ -30,7 +30,7 @@ def _layout(k: int, lanes: int) -> tuple[int, int, int, int]:
         return 1, 1, 1, k
     blocks = ceil_div(k, BLOCK)
     width = ceil_div(k, blocks)
-    lanes = min(max(lanes, BLOCK >> PLACE_BITS if width > lanes << PLACE_BITS else 0), width)
+    lanes = min(max(lanes, 1 << (ceil_div(width, 1 << PLACE_BITS) - 1).bit_length()), width)
     heats = ceil_div(width, lanes * FOLD)
     return blocks, ceil_div(width, lanes * heats), heats, lanes
 

@@ -40,7 +40,9 @@ class Plan:
 
     @property
     def lanes(self) -> int:
-        """So many that a row's nearest few seldom share one."""
+        """So many that a row's nearest few seldom share one. One lane gives a true runner-up."""
+        if self.shortlist == 1:
+            return 1
         return max(8 * self.shortlist, 32 * self.ranks * (self.ranks - 1))
 
 
@@ -86,7 +88,7 @@ def make_plan(
     # A longer shortlist must cost a row little beside a search.
     shortlist = min(power_of_two(max(k // 128, 1)), power_of_two(max(d // 8, 1)), SHORTLIST)
     shortlist = (
-        max(shortlist if skips else min(shortlist, 4), 2) if wanted or (ladder and k > 128) else 1
+        max(shortlist if skips else min(shortlist, 4), 2) if wanted or (ladder and k > 1024) else 1
     )
     glances = skips and shortlist >= 4
     return Plan(

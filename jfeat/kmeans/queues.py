@@ -13,7 +13,7 @@ from jfeat.devices import on_cpu
 T = TypeVar("T")
 
 
-def _places(wanted: Array, room: int) -> tuple[Array, Array]:
+def _places(wanted: Array, room: int, seldom: bool) -> tuple[Array, Array]:
     """Where `wanted` is true, at the start of `room` entries, and how many those are."""
     queue = jnp.zeros_like(wanted, jnp.int32, shape=room)
     if not on_cpu():
@@ -30,8 +30,8 @@ def _places(wanted: Array, room: int) -> tuple[Array, Array]:
             return queue, state[1] + lax.dynamic_index_in_dim(wanted, row, 0, False, **unsigned)
 
         unsigned = {"allow_negative_indices": False}
-        rows = jnp.where(wanted.astype(jnp.float32).max() > 0, jnp.int32(len(wanted)), 0)
-        return lax.fori_loop(jnp.zeros_like(rows), rows, append, (queue, jnp.zeros_like(rows)))
+        rows = jnp.where(wanted.any() if seldom else True, jnp.int32(len(wanted)), 0)
+        return lax.fori_loop(jnp.zeros_like(rows), rows, append, (queue, jnp.zeros_like(queue[0])))
 
     return in_turn(wanted, queue)
 
@@ -50,15 +50,16 @@ def cut(a: Array, start: Array, size: int) -> Array:
 
 
 def for_each(
-    f: Callable[[Array, Array, T], T], carry: T, wanted: Array, most: int
+    f: Callable[[Array, Array, T], T], carry: T, wanted: Array, most: int, seldom: bool = False
 ) -> tuple[T, Array]:
     """`carry = f(at, count, carry)` for tiles of the places where `wanted` [n] is true.
 
     Only the first `count` of `at` are real; the others are n. Also returns the total count.
+    `seldom` says that it is worth asking first whether there are any.
     """
     n = len(wanted)
     tile = min(most, round_up(n, 16))
-    queue, total = _places(wanted, round_up(n, tile))
+    queue, total = _places(wanted, round_up(n, tile), seldom)
 
     def in_tile(start: Array, carry: T) -> T:
         count = jnp.minimum(total - start, tile)

@@ -259,7 +259,7 @@ def search(
     rungs += [functools.partial(_by_differences, plan, book, rows)]
     first, d = int(plan.movers > 0), len(book.origin)
     lanes = min(plan.lanes * ceil_div(len(book.centroids), portable.BLOCK), portable.FEW)
-    most = 2**18 // lanes if on_cpu() else tile_values() // 8 // portable.FEW
+    most = 2**18 // max(lanes, 8) if on_cpu() else tile_values() // 8 // portable.FEW
 
     def climb(bounds: Bounds, rung: Array) -> tuple[Bounds, Array]:
         def in_tile(at: Array, count: Array, bounds: Bounds) -> Bounds:
@@ -278,7 +278,7 @@ def search(
         else:
             due = bounds.floor < bounds.upper * jnp.where(rung == first, 1, 1 - TIE)
         due = jnp.where(rung == 0, glancing, due) if plan.movers else due
-        return for_each(in_tile, bounds, due & (rows.weights > 0), power_of_two(most))
+        return for_each(in_tile, bounds, due & (rows.weights > 0), power_of_two(most), seldom=True)
 
     bounds = varying_like(bounds, rows, book.origin, pmax(book.handicap[0], plan.model_axis))
     return lax.scan(climb, bounds, jnp.arange(len(rungs)))

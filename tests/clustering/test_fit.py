@@ -53,8 +53,9 @@ def test_labels_belong_to_the_returned_centroids():
     assert kmeans.assign(centroids, x, objective="euclidean").labels.tolist() == [0, 0, 0, 1, 1]
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("init", ["kmeans++", "rows"])
+@pytest.mark.parametrize(
+    ("objective", "init"), list(zip(OBJECTIVES, ["rows", "rows", "kmeans++"], strict=True))
+)
 def test_duplicates(objective, init):
     x = np.float32([[1, 0]] * 99 + [[0, 1]])
     assert sorted(

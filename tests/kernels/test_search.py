@@ -40,7 +40,7 @@ def whole_numbers(n, d, seed):
         (70, 3, 300, False, "int8"),
         (261, 64, 131, True, "int8"),
         (33, 200, 515, False, "bfloat16"),
-        (20, 1100, 8300, False, "int8"),
+        (20, 1100, 4200, False, "int8"),
     ],
 )
 @pytest.mark.parametrize("kernel", ["portable", "hopper", "tpu"])

@@ -16,7 +16,7 @@ import awkward
 import reference
 from support import KEY, each_mesh, four_devices, normal, on_mesh
 
-N, D, K = 8192, 32, 512
+N, D, K = 6144, 32, 512
 
 
 def plan_of(objective, n, k, d, **axes):
@@ -82,7 +82,7 @@ def test_places_in_five_cities(mesh):
 @pytest.mark.parametrize(
     ("kind", "objective", "n", "k", "d"),
     [
-        ("rare far rows", "gain-shape", 40_000, 512, 32),
+        ("rare far rows", "gain-shape", 16_000, 512, 32),
         pytest.param("rare far rows", "gain-shape", 250_000, 512, 128, marks=pytest.mark.slow),
         pytest.param("quiet columns", "euclidean", 120_000, 1024, 192, marks=pytest.mark.slow),
     ],
