@@ -95,6 +95,11 @@ class Features(Rows):
             mesh, total * self.positions, m or d, self._step * self.positions, batches, cache_bytes
         )
 
+    @property
+    def spare_bytes(self) -> int:
+        """Half the usual, since the rows themselves are cached as well."""
+        return super().spare_bytes // 2
+
     def _make(self, index: int) -> Batch:
         if self._spill and (batch := self._spill.get(index)):
             return batch
