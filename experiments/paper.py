@@ -12,7 +12,7 @@ Where it departs from the paper's text, or the text is silent:
 - Layer 1 learns from 1M patches, and whitening from 65,536 crops. The text gives no counts.
 - Layer 2's inputs are normalised and whitened like layer 1's; its filters start from data rows,
   and are turned so that their rows respond positively; 1,024 of its groups are kept.
-- Each K-means makes 10 passes, searches in audited reduced precision, and reseeds an empty cell
+- Each K-means makes 10 passes, skips what its bounds rule out, and reseeds an empty cell
   by splitting another. Flat patches have no weight.
 - The epsilons are 10 and 0.1 at layer 1, as in Coates's demonstration code, and 0.1 at layer 2.
 """

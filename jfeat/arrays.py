@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -152,28 +153,32 @@ def loop(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
     return lax.while_loop(goes_on, body, carry)
 
 
+@functools.lru_cache(maxsize=64)
+def _automatic(f: Callable[..., Any], mesh: Any, structure: Any, fixed: tuple[Any, ...]) -> Any:
+    def call(arrays: dict[int, Array]) -> Any:
+        leaves = [arrays.get(i, leaf) for i, leaf in enumerate(fixed)]
+        args, options = jax.tree.unflatten(structure, leaves)
+        return f(*args, **options)
+
+    def within_mesh(arrays: dict[int, Array]) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(call, out_sharding=jax.P())(arrays)
+
+    return jax.jit(within_mesh)
+
+
 def any_sharding(f: F) -> F:
     """Let `f` take arrays that are sharded over explicit mesh axes. Its result is replicated."""
 
     @functools.wraps(f)
     def run(*args: Any, **options: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, options))
-        arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, Array)}
-        meshes = [m for a in arrays.values() if (m := jax.typeof(a).sharding.mesh).explicit_axes]
-        if not meshes:
+        meshes = [jax.typeof(a).sharding.mesh for a in leaves if isinstance(a, Array)]
+        if not (meshes := [mesh for mesh in meshes if mesh.explicit_axes]):
             return f(*args, **options)
-
-        def on(arrays: dict[int, Array]) -> Any:
-            args, options = jax.tree.unflatten(
-                structure, [arrays.get(i, a) for i, a in enumerate(leaves)]
-            )
-            return f(*args, **options)
-
-        def automatic(arrays: dict[int, Array]) -> Any:
-            with jax.sharding.use_abstract_mesh(meshes[0]):
-                return jax.sharding.auto_axes(on, out_sharding=jax.P())(arrays)
-
-        return jax.jit(automatic)(arrays)
+        arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, Array | np.ndarray)}
+        fixed = tuple(None if i in arrays else leaf for i, leaf in enumerate(leaves))
+        return _automatic(f, meshes[0], structure, fixed)(arrays)
 
     return cast(F, run)
 

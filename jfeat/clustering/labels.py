@@ -29,22 +29,31 @@ def _compiled(mesh: Mesh, plan: Plan) -> tuple[Any, Any]:
     )
 
 
+def _on_mesh(rows: HostRows, centroids: Any, objective: Objective, m: int) -> Iterator[Any]:
+    mesh, size, shards = rows.mesh, rows.size, rows.mesh.shape[DATA]
+    ready, scored = _compiled(mesh, plan_on(mesh, objective, rows.n, *centroids.shape, ranks=m))
+    given = ready(meshes.deal(mesh, centroids, axis=MODEL))
+
+    def label(index: int) -> list[np.ndarray]:
+        new = [s * size + rows.unseen((index * shards + s) * size) for s in range(shards)]
+        found = meshes.to_host(mesh, scored(given, rows.batch(index)[0]))
+        return [a[np.concatenate(new)] for a in found]
+
+    return in_order(label, range(rows.batches), mesh)
+
+
+def _as_given(rows: HostRows, centroids: Any, objective: Objective, m: int) -> Iterator[Any]:
+    """A fit's shift costs digits to rows that lie near zero, and `top` sees to those."""
+    for start in range(0, rows.n, rows.size):
+        x = np.concatenate(rows.between(start, min(start + rows.size, rows.n)))
+        yield map(np.asarray, assignment.top(centroids, x, m, objective=objective)[:2])
+
+
 def labelled(
     rows: HostRows, centroids: np.ndarray, objective: Objective, top: int | None
 ) -> Iterator[dict[str, np.ndarray]]:
     """What `kmeans.assign` and `kmeans.top` give, a batch at a time."""
-    mesh, size, shards = rows.mesh, rows.size, rows.mesh.shape[DATA]
-    plan = plan_on(mesh, objective, rows.n, *centroids.shape, ranks=top or 1)
-    ready, scored = _compiled(mesh, plan)
-    centroids = centroids if rows.shift is None else (centroids - rows.shift).astype(np.float32)
-    given = ready(meshes.deal(mesh, centroids, axis=MODEL))
-
-    def label(index: int) -> dict[str, np.ndarray]:
-        new = np.concatenate(
-            [s * size + rows.unseen((index * shards + s) * size) for s in range(shards)]
-        )
-        labels, scores = (a[new] for a in meshes.to_host(mesh, scored(given, rows.batch(index)[0])))
+    label = _on_mesh if rows.shift is None else _as_given
+    for labels, scores in label(rows, centroids, objective, top or 1):
         few = {"top_labels": labels, "top_scores": scores} if top else {}
-        return {"labels": labels[:, 0], "scores": scores[:, 0], **few}
-
-    return in_order(label, range(rows.batches), mesh)
+        yield {"labels": labels[:, 0], "scores": scores[:, 0], **few}

@@ -117,7 +117,8 @@ class Passes:
 
     def _raw_key(self) -> np.ndarray:
         """One that every process can pass to a compiled function."""
-        return np.asarray(jax.random.key_data(self._key))
+        usual = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
+        return np.resize(np.asarray(jax.random.key_data(self._key)), usual.shape)
 
     def _whole_batch(self, number: int, tick: Tick) -> Iteration:
         counts = False

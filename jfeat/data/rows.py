@@ -177,7 +177,7 @@ class HostRows(Indexed):
                 np.concatenate(pieces, out=out[:filled], casting="unsafe")
         return out
 
-    def _between(self, start: int, stop: int) -> list[np.ndarray]:
+    def between(self, start: int, stop: int) -> list[np.ndarray]:
         """These rows as they were given, in a piece for each part."""
         first, last = np.searchsorted(self.starts[1:], [start, stop - 1], side="right")
         return [
@@ -201,7 +201,7 @@ class HostRows(Indexed):
         )
         weights[: start - first] = 0
         as_is = len(self.given) == 1 and self.given <= _SENT_AS_IS and self.shift is None
-        dtype, pieces = next(iter(self.given)) if as_is else np.float32, self._between(first, stop)
+        dtype, pieces = next(iter(self.given)) if as_is else np.float32, self.between(first, stop)
         x, is_last = pieces[0], stop + 64 > self.starts[np.searchsorted(self.starts, stop)]
         if len(x) < self.size or self.shift is not None or not meshes.is_cpu(self.mesh):
             x, is_last = self._join(pieces, dtype, self.size), True

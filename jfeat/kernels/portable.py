@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, take
+from jfeat.arrays import ceil_div, power_of_two, take
 from jfeat.devices import on_cpu
 from jfeat.kernels.types import FAR, Candidates, Codebook, Quantized
 
@@ -25,12 +25,12 @@ NARROW = 4  # rows this narrow are multiplied value by value, within the fold
 
 
 def _layout(k: int, lanes: int) -> tuple[int, int, int, int]:
-    """`k` centroids as [blocks, fold, heats, lanes]."""
+    """`k` centroids as [blocks, fold, heats, lanes]. Padding them to that leaves it the same."""
     if lanes >= k:
         return 1, 1, 1, k
     blocks = ceil_div(k, BLOCK)
     width = ceil_div(k, blocks)
-    lanes = min(max(lanes, 1 << (ceil_div(width, 1 << PLACE_BITS) - 1).bit_length()), width)
+    lanes = min(power_of_two(2 * max(lanes, ceil_div(width, 1 << PLACE_BITS)) - 1), width)
     heats = ceil_div(width, lanes * FOLD)
     return blocks, ceil_div(width, lanes * heats), heats, lanes
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import inverse_norm, unit
+from jfeat.arrays import LARGEST, inverse_norm, unit
 from jfeat.devices import on_cpu
 from jfeat.errors import require
 
@@ -45,7 +45,8 @@ def origin_amid(sample: Array, objective: Objective) -> Array:
     if objective == "gain-shape":
         return jnp.zeros_like(sample[0])
     below = jnp.sum(sample[None] <= sample[:, None], axis=1)
-    return jnp.where(2 * below >= len(sample), sample, jnp.inf).min(axis=0)
+    median = jnp.where(2 * below >= len(sample), sample, jnp.inf).min(axis=0)
+    return jnp.where(jnp.abs(median) <= LARGEST, median, 0)  # rows of weight 0 may hold anything
 
 
 def _squares(differences: Array) -> Array:

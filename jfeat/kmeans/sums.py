@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jfeat.arrays import own_rows, take, varying_like
-from jfeat.devices import cache_rows
+from jfeat.devices import cache_rows, on_cpu
 from jfeat.kernels import segments
 from jfeat.kmeans.objectives import Objective, losses
 from jfeat.kmeans.plan import Plan
@@ -77,7 +77,9 @@ def add(
 
     wanted = (wanted & (rows.weights > 0)[None]).ravel() & mine
     total = varying_like(total, wanted, book.centroids)
-    return for_each(add_tile, total, wanted, min(cache_rows(d, least=128), max(4096, 2 * k)))[0]
+    # A CPU adds a tile's rows one after another, so a long one would lose digits.
+    tile = min(cache_rows(d, least=128), max(4096, 2 * k)) if on_cpu() else cache_rows(d)
+    return for_each(add_tile, total, wanted, tile)[0]
 
 
 def uncentred(total: Statistics, centroids: Array, objective: Objective) -> Statistics:

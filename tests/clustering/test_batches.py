@@ -77,6 +77,16 @@ def test_labels_come_once_each_and_in_order(mesh):
     np.testing.assert_array_equal(np.concatenate(found), expected)
 
 
+def test_a_shift_costs_no_row_its_label():
+    x = np.concatenate([reference.f64(normal(400, 2)) + 1e12, normal(100, 2, seed=1)])
+    shifted = rows.rows_of(x, None, jfeat.make_mesh("1x1"))
+    shifted.shift = np.full(2, 1e12)
+    (found,) = labelled(shifted, x[::10], "euclidean", None)
+    np.testing.assert_array_equal(
+        found["labels"], reference.scores(x[::10], x, "euclidean").argmax(1)
+    )
+
+
 @pytest.mark.parametrize("lead", [0, 4, 15])
 @pytest.mark.parametrize("is_last", [False, True])
 def test_a_window_reads_rows_in_place(lead, is_last):

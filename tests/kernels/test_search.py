@@ -1,10 +1,13 @@
 import contextlib
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec as P
@@ -69,6 +72,15 @@ def test_every_kernel_finds_the_nearest_and_bounds_the_rest(
     np.put_along_axis(expected, labels, np.inf, 0)
     assert (rest <= expected.min(0) + 0.1).all()
     assert (rest >= 0.999 * second - 0.1).all()
+
+
+@given(k=st.integers(1, 40_000), lanes=st.integers(1, 3000))
+@settings(max_examples=300)
+def test_padding_keeps_a_layout(k, lanes):
+    layout = portable._layout(k, lanes)
+    assert portable._layout(math.prod(layout), lanes) == layout
+    assert math.prod(layout) >= k
+    assert layout[1] * layout[2] <= 2**portable.PLACE_BITS
 
 
 @pytest.mark.parametrize("fault", [None, "disagrees", "failed"])

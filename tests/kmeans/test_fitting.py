@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jfeat import kmeans
+from jfeat import devices, kmeans
 from jfeat.kmeans import fitting
 from jfeat.kmeans import plan as plans
 
@@ -70,6 +70,19 @@ def test_a_fit_follows_float64_and_never_rises(objective, mesh):
             assert glanced > 1
             assert 1 <= int8 < 8
             assert dearer.sum() < 0.5
+
+
+def test_an_accelerators_tiles_and_ladder_in_64_bit_mode():
+    start, x, expected = problem("missing values", "euclidean")
+    padded = np.concatenate([x, np.full((2 * N, D), np.nan, np.float32)])  # of weight 0
+    weights = (np.arange(3 * N) < N).astype(np.float32)
+    with devices.assume_accelerator(2**28), jax.enable_x64():
+        plan = plan_of("euclidean", N, K, D, data_axis=None, model_axis=None)
+        fit = jax.jit(functools.partial(fitting.iterate, plan, iterations=10))
+        _, info, searched = jax.device_get(fit(KEY, start, padded, weights))
+    assert_follows(info, expected, "accelerator")
+    assert plan.rungs == ("shortlist", "int8", "bfloat16", "float32", "differences")
+    assert searched.sum(axis=0).all()
 
 
 @each_mesh
