@@ -104,9 +104,8 @@ def test_kmeans_writes_exact_labels_for_its_centroids_or_nothing(tmp_path):
 PAPER_FLAGS = ["--layers.1.cells=150000", "--layers.1.crops=57000000", "--layers.1.components=2048"]
 
 
-@pytest.mark.parametrize(
-    "mesh", ["16x4", *(pytest.param(m, marks=pytest.mark.slow) for m in ("8x1", "32x8"))]
-)
+@pytest.mark.parametrize("mesh", ["16x4", "8x1", "32x8"])
+@pytest.mark.slow
 def test_the_papers_step_fits_16_gb_and_little_crosses_the_mesh(mesh):
     layer = command("plan", "--mesh", mesh, *PAPER_FLAGS).partition("Layer 2")[2]
     memory, batch, iteration = (

@@ -28,6 +28,7 @@ def patches(tmp_path):
     return support.write_patches(tmp_path / "p.npz")
 
 
+@slow
 def test_the_belt_is_pooled_and_the_poles_are_not(tmp_path):
     output = experiment("toy", "--out", tmp_path)
     belt, _, poles = map(
@@ -62,6 +63,7 @@ def test_the_assembled_stack_can_be_probed(folder, patches, tmp_path):
     assert result["layers"]["simple2"]["best"][0]["average_precision"] > 1.5 * result["chance"]
 
 
+@slow
 def test_table1_then_invariance(run, folder, patches, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     output = experiment(
@@ -105,6 +107,7 @@ def test_studies(folder, patches, tmp_path):
     assert len((tmp_path / "e/results.jsonl").read_text().splitlines()) == 4
 
 
+@slow
 def test_scaling(tmp_path):
     experiment(
         "scaling",

@@ -56,7 +56,11 @@ TRANSFORMS = pytest.mark.parametrize(
 )
 
 
-@TRANSFORMS
+@pytest.mark.parametrize(
+    "transform",
+    [pytest.param(lambda f: jax.jit(jax.vmap(f)), marks=pytest.mark.slow), jax.pmap, on_shards],
+    ids=["vmap", "pmap", "shard_map"],
+)
 def test_a_whole_layer(transform):
     images = scenes(24).reshape(4, 6, 32, 32)
     found = transform(chain)(images)

@@ -1,6 +1,7 @@
 """Passes over rows of any size: batches go to the compiled steps, and what they return is kept."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -165,6 +166,6 @@ class Passes:
             self._compile_ahead()
         for number in iterations:
             found = (self._mini_batches if self.how.batch_size else self._whole_batch)(number, tick)
-            if not np.isfinite(found.info.objective):
+            if not math.isfinite(found.info.objective):
                 raise self.rows.complain()
             yield found

@@ -38,7 +38,7 @@ class Assignment(NamedTuple):
 def origin_of(points: Array, objective: Objective, axis: str | None) -> Array:
     """An origin amid points that may be sharded over `axis`."""
     n = len(points) * axis_size(axis)
-    at = np.linspace(0, n - 1, min(n, ORIGIN_SAMPLE)).astype(np.int32)
+    at = jnp.asarray(np.linspace(0, n - 1, min(n, ORIGIN_SAMPLE)).astype(np.int32))
     return objectives.origin_amid(canonical(take_rows(points, at, axis), objective), objective)
 
 

@@ -144,13 +144,13 @@ def loosen(
 
     moved = by(take(drift.lengths, bounds.labels), bounds.lower)
     lower, upper = bounds.lower - moved, bounds.upper + moved[0]
-    settled = functools.reduce(jnp.minimum, lower[1:], jnp.inf) > upper
+    sure = functools.reduce(jnp.minimum, lower[1:], jnp.full_like(upper, jnp.inf)) > upper
     by_any = by(drift.longest[0], bounds.floor)
     if not plan.movers:
-        floor = jnp.where(settled, jnp.maximum(bounds.floor - by_any, 0), 0)
-        return Bounds(bounds.labels, lower, upper, floor), jnp.zeros_like(settled)
+        floor = jnp.where(sure, jnp.maximum(bounds.floor - by_any, 0), 0)
+        return Bounds(bounds.labels, lower, upper, floor), jnp.zeros_like(sure)
     # A look at the movers is cheap, so it is spared only if that uses little of the row's margin.
-    settled &= bounds.floor - 4 * by_any > upper
-    floor = bounds.floor - jnp.where(settled, by_any, by(drift.longest[1], bounds.floor))
+    sure &= bounds.floor - 4 * by_any > upper
+    floor = bounds.floor - jnp.where(sure, by_any, by(drift.longest[1], bounds.floor))
     hopeful = 2 * floor > lower[0] + upper
-    return Bounds(bounds.labels, lower, upper, jnp.where(hopeful, floor, 0)), hopeful & ~settled
+    return Bounds(bounds.labels, lower, upper, jnp.where(hopeful, floor, 0)), hopeful & ~sure

@@ -186,7 +186,7 @@ def _by_differences(
 
 def _admit(old: Bounds, movers: _Found) -> _Found:
     """Give the nearest mover that is not listed the last place, if it may deserve that."""
-    movers = _Found(*(a[:GLANCED] for a in movers[:3]), movers.floor)
+    movers = _Found._make([*(a[:GLANCED] for a in movers[:3]), movers.floor])
     listed = jnp.any(movers.labels[None] == old.labels[:, None], axis=0)
     lower = jnp.where(listed, jnp.inf, movers.lower)
     least = lower.min(axis=0)
@@ -270,14 +270,15 @@ def search(
             if plan.movers:
                 old = functools.partial(jax.tree.map, lambda a: take(a, at, axis=-1), bounds)
                 found = lax.cond(rung == 0, lambda f: _admit(old(), f), lambda f: f, found)
-            found = _rescore(plan, book, rows, at, found)
-            return jax.tree.map(lambda a, b: put(a, at, b), bounds, found)
+            tightened = _rescore(plan, book, rows, at, found)
+            return jax.tree.map(lambda a, b: put(a, at, b), bounds, tightened)
 
         if plan.certain:
             due = bounds.floor <= bounds.upper
         else:
             due = bounds.floor < bounds.upper * jnp.where(rung == first, 1, 1 - TIE)
-        due = jnp.where(rung == 0, glancing, due) if plan.movers else due
+        if plan.movers and glancing is not None:
+            due = jnp.where(rung == 0, glancing, due)
         return for_each(in_tile, bounds, due & (rows.weights > 0), power_of_two(most), seldom=True)
 
     bounds = varying_like(bounds, rows, book.origin, pmax(book.handicap[0], plan.model_axis))

@@ -72,6 +72,7 @@ def test_a_fit_follows_float64_and_never_rises(objective, mesh):
             assert dearer.sum() < 0.5
 
 
+@pytest.mark.slow
 def test_an_accelerators_tiles_and_ladder_in_64_bit_mode():
     start, x, expected = problem("missing values", "euclidean")
     padded = np.concatenate([x, np.full((2 * N, D), np.nan, np.float32)])  # of weight 0

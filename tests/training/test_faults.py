@@ -76,6 +76,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, tmp_path):
     assert Run(tmp_path).restore()[1].iterations == 2
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_changes_nothing_and_no_port_is_open(folder, tmp_path):
     finish(start(*JFEAT, *training(folder, tmp_path / "whole")))
     out, done = tmp_path / "killed", 0
@@ -96,6 +97,7 @@ def test_kill_9_at_any_moment_changes_nothing_and_no_port_is_open(folder, tmp_pa
     ).read_bytes()
 
 
+@pytest.mark.slow
 def test_two_processes_share_three_files_of_which_one_is_unreadable(tmp_path):
     folder = support.write_scenes(tmp_path / "images", 3)
     (folder / "001.png").write_text("broken")

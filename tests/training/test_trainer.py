@@ -121,7 +121,9 @@ def test_bounds_too_large_to_save_so_often_are_worked_out_again(
 
 
 @four_devices
-@pytest.mark.parametrize(("first", "then"), [("4x1", "3x1"), ("2x2", "1x1")])
+@pytest.mark.parametrize(
+    ("first", "then"), [pytest.param("4x1", "3x1", marks=pytest.mark.slow), ("2x2", "1x1")]
+)
 def test_a_run_moves_between_meshes(folder, run, tmp_path, monkeypatch, first, then):
     crash_after(monkeypatch, 4)
     with pytest.raises(CrashError):
@@ -168,6 +170,7 @@ def test_lower_layers_are_reused_with_a_trace_and_tensorboard(folder, run, tmp_p
         train(folder, TINY.with_layer(0, cells=50), reuse=run)
 
 
+@pytest.mark.slow
 def test_three_layers_in_colour_from_small_images(caplog):
     images = np.stack([scenes(30, 12), scenes(30, 12)[::-1], scenes(30, 12)], axis=3)
     small = jfeat.LayerConfig(
