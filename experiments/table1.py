@@ -31,9 +31,7 @@ def main(
         "Best of K-means on whole patches": probe.probe(
             whole, labelled, layer="simple1", mesh=mesh
         )["layers"]["simple1"]["best"],
-        "Supervised linear SVM": probe.describe(
-            controls.svm_responses(labelled), labelled.half(1)[1]
-        ),
+        "Supervised linear SVM": probe.describe(controls.svm_responses(labelled), labelled),
     }
     probe.save(out, "table1", result)
     print(probe.summary(result))

@@ -20,7 +20,7 @@ def _say(text: object) -> None:
     from jfeat.parallel.hosts import is_first
 
     if is_first():
-        print(text)
+        print(str(text).encode(errors="backslashreplace").decode(), flush=True)  # any file name
 
 
 def demo(out: str = "runs/demo") -> None:
@@ -48,7 +48,7 @@ def train(
     """Learn a network from unlabelled images. Run the same command again to resume.
 
     Args:
-        sources: Folders, images, tars, videos, .npy arrays of images, or tfds:NAME_OR_PATH[@SPLIT].
+        sources: Folders, images, archives, videos, arrays of images, or tfds:NAME_OR_PATH[@SPLIT].
         out: The run folder.
         mesh: DATAxMODEL; by default, all devices share the rows.
         reuse: A finished run, whose lower layers are taken where their settings are the same.
@@ -73,6 +73,36 @@ def train(
         _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
 
 
+def inspect(
+    sources: Sources,
+    out: str = "crops.png",
+    all: bool = False,
+    colour: bool = Config.colour,
+    crop: int = Config.crop,
+    thumbnail: tuple[int, int] = Config.thumbnail,
+    frame_rate: float = Config.frame_rate,
+) -> None:
+    """Show what a run would see: counts, sizes, what is unused and why, and a sheet of crops.
+
+    Args:
+        sources: As for train, which then need not decode them again.
+        out: FILE.png, for the sheet.
+        all: Name everything that is unused, not just a few for each reason.
+        colour: As for train.
+        crop: As for train.
+        thumbnail: As for train.
+        frame_rate: As for train.
+    """
+    with program():
+        from jfeat.report import inspection
+
+        config = Config(colour=colour, crop=crop, thumbnail=thumbnail, frame_rate=frame_rate)
+        text, refusal = inspection.inspect(sources, out, config, everything=all, progress=True)
+        _say(text)
+        if refusal:
+            raise refusal
+
+
 def probe(
     run: Positional[str],
     patches: str | None = None,
@@ -87,7 +117,7 @@ def probe(
 
     Args:
         run: A finished run.
-        patches: An .npz file with images, labels and split.
+        patches: An .npz file with images, labels, split and perhaps groups.
         positives: A source of pictures with the object in the middle.
         negatives: A source of pictures without it.
         name: By default, that of the patches' or positives' file.
@@ -97,6 +127,8 @@ def probe(
     """
     with program():
         import jfeat
+        from jfeat import outputs
+        from jfeat.parallel import hosts
         from jfeat.report import probe, probe_set
 
         require(
@@ -107,7 +139,7 @@ def probe(
         name = (
             name or re.sub(r"\W+", "-", Path(patches or positives or "").stem).strip("-") or "probe"
         )
-        probe.path_of(run, name)
+        hosts.on_first(lambda: outputs.check(probe.path_of(run, name)))
         labelled = (
             probe_set.load(patches)
             if patches
@@ -225,7 +257,7 @@ def plan(
 
 
 def main() -> None:
-    commands = (demo, train, probe, report, encode, kmeans, plan)
+    commands = (demo, inspect, train, probe, report, encode, kmeans, plan)
     tyro.extras.subcommand_cli_from_dict(
         {command.__name__: command for command in commands},
         prog="jfeat",

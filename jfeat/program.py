@@ -1,13 +1,23 @@
 """What the command line and every experiment script do around their work."""
 
 import contextlib
+import glob
 import logging
 import math
+import os
+import re
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
+from jfeat import cache
 from jfeat.errors import InputError
+
+INTERRUPTED = 128 + signal.SIGINT
+TIDYING = 3  # seconds that an interrupted program has to remove its drafts
 
 
 class _Notices(logging.Handler):
@@ -19,33 +29,73 @@ class _Notices(logging.Handler):
         tqdm.write(self.format(record), sys.stderr)
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """JAX would warn of a damaged program in its cache for ever, since it overwrites none."""
+    if damaged := re.match(
+        r"Error reading persistent compilation cache entry for '(.*?)'", str(message)
+    ):
+        for path in cache.folder("compiled").glob(f"{glob.escape(damaged[1])}*-cache"):
+            path.unlink(missing_ok=True)
+    else:
+        logging.getLogger("jfeat").warning("warning: %s", message)
+
+
+def _show_unraisable(event: Any) -> None:
+    """When one of Orbax's reads or writes fails, the others end after their event loop."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C gives one line. Libraries' threads then fail noisily, or swallow the interruption."""
+    deadline = threading.Timer(TIDYING, os._exit, [INTERRUPTED])
+
+    def interrupt(*_: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        os.write(2, b"\n" * os.isatty(2) + b"jfeat: interrupted; run the same command to go on\n")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        deadline.start()
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if deadline.is_alive():
+            sys.stdout.flush()
+            os._exit(INTERRUPTED)
+        signal.signal(signal.SIGINT, before)
+
+
 @contextlib.contextmanager
 def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
     """Join the other hosts if asked to, keep compiled code, show notices, and make errors one line.
 
     `cpu_devices_for` is a mesh shape to make virtual CPU devices for, in place of the real ones.
     """
-    import jax
+    with _interruptible():
+        import jax
 
-    from jfeat.parallel import hosts, mesh
-    from jfeat.storage import cache_folder
+        from jfeat.parallel import hosts, mesh
 
-    log = logging.getLogger("jfeat")
-    log.handlers, log.propagate = [_Notices()], False
-    log.setLevel(logging.INFO)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    if not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    try:
-        if cpu_devices_for:
-            jax.config.update("jax_platforms", "cpu")
-            jax.config.update("jax_num_cpu_devices", math.prod(mesh.parse_shape(cpu_devices_for)))
-        else:
-            hosts.start_hosts()
-        yield
-    except (InputError, OSError) as error:
-        print(f"jfeat: {error}", file=sys.stderr)
-        hosts.leave(2)
-    except KeyboardInterrupt:
-        hosts.leave(130)
+        log = logging.getLogger("jfeat")
+        log.handlers, log.propagate = [_Notices()], False
+        log.setLevel(logging.INFO)
+        warnings.showwarning, sys.unraisablehook = _show_warning, _show_unraisable
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+        try:
+            cache.trim()
+            if not jax.config.jax_compilation_cache_dir:
+                jax.config.update("jax_compilation_cache_dir", str(cache.folder("compiled")))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            if cpu_devices_for:
+                jax.config.update("jax_platforms", "cpu")
+                count = math.prod(mesh.parse_shape(cpu_devices_for))
+                jax.config.update("jax_num_cpu_devices", count)
+            else:
+                hosts.start_hosts()
+            yield
+        except (InputError, OSError) as error:
+            print(f"jfeat: {error}", file=sys.stderr)
+            hosts.leave(2)

@@ -1,32 +1,59 @@
 """Files that are either whole or absent, on a disk or in an object store."""
 
 import contextlib
+import glob
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
-from etils import epath
+from jfeat.errors import InputError, require
 
-from jfeat.errors import require
+if TYPE_CHECKING:  # every decoding process imports this module
+    from etils import epath
 
 PathLike = str | os.PathLike[str]
 
-
-def cache_folder() -> Path:
-    """Where thumbnails and compiled programs are kept. Anything in it can be deleted."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jfeat"
-    return Path(os.environ.get("JFEAT_CACHE") or usual)
+STORES = ("gs", "s3", "az")
 
 
-def locate(path: PathLike) -> epath.Path:
+def locate(path: PathLike) -> "epath.Path":
+    from etils import epath
+
     return epath.Path(os.path.expanduser(path))
 
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
+
+
+def store_of(path: PathLike) -> tuple[Any, str]:
+    """A remote path's file system, and its name there."""
+    import fsspec
+
+    scheme = os.fspath(path).partition("://")[0]
+    require(scheme in STORES, f"{path} is in no object store; copy it here, or to gs:// or s3://")
+    try:
+        store = fsspec.filesystem(scheme)
+    except ImportError as error:
+        raise InputError(f"cannot reach {path}: {error}") from None
+    return store, store._strip_protocol(os.fspath(path))
+
+
+def check_ordinary(about: os.stat_result) -> None:
+    require(stat.S_ISREG(about.st_mode), "it is a pipe, device or folder; give an ordinary file")
+
+
+def open_file(path: PathLike) -> IO[bytes]:
+    """For reading. A pipe is refused, since opening one waits for a writer."""
+    if is_remote(path):
+        store, inner = store_of(path)
+        return store.open(inner, "rb")
+    check_ordinary(os.stat(path))
+    return open(path, "rb")
 
 
 def sync(path: PathLike) -> None:
@@ -53,6 +80,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(path: PathLike) -> None:
+    """Remove what killed processes left of a file. Only its one writer may."""
+    place = Path(path)
+    for draft in place.parent.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 8}.partial"):
+        draft.unlink(missing_ok=True)
+
+
 def write(path: PathLike, data: bytes | str) -> None:
     data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     if is_remote(path):  # an object appears only once its upload is complete
@@ -67,7 +101,8 @@ def write_json(path: PathLike, value: Any) -> None:
 
 
 def read_json(path: PathLike) -> Any:
-    return json.loads(locate(path).read_bytes())
+    with open_file(locate(path)) as file:
+        return json.load(file)
 
 
 def check_writable(folder: PathLike) -> None:

@@ -51,3 +51,27 @@ def shortcuts(monkeypatch):
     from jfeat.kmeans import plan
 
     monkeypatch.setattr(plan, "WORTHWHILE", 0)
+
+
+@pytest.fixture
+def bucket():
+    """A stand-in for Cloud Storage."""
+    import fsspec
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Bucket(MemoryFileSystem):
+        protocol = ("gs", "gcs")
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+        def ls(self, path, detail=False, **options):
+            return super().ls(path, detail, **options)
+
+        def info(self, path, **options):
+            return super().info(path, **options) | {"mtime": 1}
+
+    for protocol in Bucket.protocol:
+        fsspec.register_implementation(protocol, Bucket, clobber=True)
+    return Bucket()

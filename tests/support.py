@@ -13,6 +13,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import jfeat
+from jfeat.runs.folder import Run
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
@@ -40,6 +41,26 @@ TINY_FLAGS = [
 ]
 
 four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+
+
+def train(sources, config=TINY, **options):
+    return jfeat.train(sources, config, **{"mesh": "1x1", "progress": False} | options)
+
+
+class CrashError(Exception):
+    pass
+
+
+def crash_after(monkeypatch, checkpoints):
+    save, left = Run.save, iter(range(checkpoints - 1))
+
+    def save_then_crash(*arguments):
+        save(*arguments)
+        if next(left, None) is None:
+            monkeypatch.setattr(Run, "save", save)
+            raise CrashError
+
+    monkeypatch.setattr(Run, "save", save_then_crash)
 
 
 def normal(*shape, seed=0):

@@ -59,6 +59,22 @@ def test_encode_takes_any_size_and_names_its_rows(run, tmp_path):
     )
 
 
+def test_inspect_shows_what_a_run_would_see_and_never_its_own_sheet(tmp_path):
+    support.write_scenes(tmp_path / "photos", 9)
+    for name in ("a.cr2", "b.cr2", "c.cr2", "d\udce9.cr2", "a.txt"):
+        (tmp_path / "photos" / name).write_text("?")
+    sheet = tmp_path / "photos" / "crops.png"
+    first, again = (
+        command("inspect", sheet.parent, "--out", sheet, *more) for more in ([], ["--all"])
+    )
+    assert "9 images; 4 files not used (.cr2); 1 side file\n" in first
+    assert "40 x 40 to 118 x 82" in first
+    assert (first.count("camera raw"), again.count("camera raw")) == (3, 4)
+    assert "9 images; 4 files not used (.cr2); 2 side files" in again
+    crops, _ = next(jfeat.Crops(sheet.parent).stream(1))
+    np.testing.assert_array_equal(np.asarray(Image.open(sheet))[1:65:2, 1:65:2], crops[0, ..., 0])
+
+
 def test_probe_from_two_sources(run, folder, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     np.save(tmp_path / "rings.npy", support.rings(20))

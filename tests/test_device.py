@@ -7,7 +7,9 @@ import pytest
 import jfeat
 from jfeat import grouping, kernels, kmeans, whitening
 from jfeat.kernels import trust
+from jfeat.kmeans.plan import make_plan
 
+import awkward
 import reference
 from support import KEY, OBJECTIVES, normal
 
@@ -52,6 +54,33 @@ def test_a_fit_gives_the_same_bits_every_time_and_the_float32_objective(objectiv
     )
     np.testing.assert_array_equal(first.centroids, second.centroids)
     np.testing.assert_allclose(first.objective, exact.objective, rtol=1e-3)
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="tests/kmeans does this on a CPU")
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_awkward_rows_get_exact_labels(objective):
+    assert make_plan(objective, 30_000, 512, 64).kernel == FUSED
+    for kind in [*awkward.KINDS, "rare far rows"]:
+        x = awkward.rows(kind, 30_000, 64)
+        centroids = awkward.start(x, 512)
+        labels = np.asarray(kmeans.assign(centroids, x, objective=objective).labels)
+        assert not len(reference.inexact(labels[::10], centroids, x[::10], objective)), kind
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="tests/kmeans does this on a CPU")
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_awkward_rows_reach_the_float32_objective(objective):
+    plan = make_plan(objective, 60_000, 512, 64, passes=10)
+    assert (plan.kernel, plan.skips, plan.ladder[0]) == (FUSED, True, "int8")
+    for kind in [*awkward.KINDS, "rare far rows"]:
+        x = awkward.rows(kind, 60_000, 64)
+        options = {"objective": objective, "init": awkward.start(x, 512), "mesh": "1x1"}
+        found, exact = (
+            jfeat.fit_kmeans(KEY, x, 512, precision=precision, **options).objective
+            for precision in (None, "float32")
+        )
+        assert found[-1] <= 1.001 * exact[-1], kind
+        assert (np.diff(found) <= 2e-6 * found[1:]).all(), kind
 
 
 # TF32 keeps 10 bits. Each tolerance below is at least ten times too tight for it.

@@ -1,16 +1,18 @@
 """Time the stages around K-means, each beside its yardstick. docs/benchmarks.md has the results.
 
-python experiments/benchmarks/stages.py decoding [--images 48000] [--rounds 10]
+python experiments/benchmarks/stages.py decoding [--images 48000] [--rounds 10] [--zipped]
 python experiments/benchmarks/stages.py listing  [--files 140000 1400000]
 python experiments/benchmarks/stages.py grouping [--k 150000] [--d 512] [--seeds 4096]
 """
 
+import contextlib
 import dataclasses
 import io
 import multiprocessing
 import os
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,9 +26,10 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _bare(files: list[Path]) -> None:
-    for file in files:
-        with Image.open(file) as image:
+def _bare(files: list[Path], archive: Path | None) -> None:
+    with zipfile.ZipFile(archive) if archive else contextlib.nullcontext() as opened:
+        for file in files:
+            image = Image.open(io.BytesIO(opened.read(file.name)) if opened else file)
             image.draft("L", (128, 96))
             np.asarray(image.convert("L").resize((128, 96), Image.Resampling.BILINEAR))
 
@@ -37,7 +40,13 @@ def _uncache(files: list[Path]) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: int = 10) -> None:
+def decoding(
+    images: int = 48_000,
+    width: int = 640,
+    height: int = 480,
+    rounds: int = 10,
+    zipped: bool = False,
+) -> None:
     """Listing and decoding JPEGs into the store, against a bare Pillow loop on every core.
 
     Both read from the disk, as a first run does. With TMPDIR=/dev/shm, both read from memory.
@@ -51,13 +60,19 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
     Image.fromarray(skimage.data.astronaut()).resize((width, height)).save(jpeg, "JPEG", quality=88)
     with tempfile.TemporaryDirectory() as folder, multiprocessing.Pool(cores) as pool:
         files = [Path(folder) / f"{number}.jpg" for number in range(images)]
-        for file in files:
+        archive = Path(folder) / "all.zip" if zipped else None
+        if archive:
+            with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as opened:
+                for file in files:
+                    opened.writestr(file.name, jpeg.getvalue())
+        for file in () if archive else files:
             file.write_bytes(jpeg.getvalue())
         os.sync()
 
         def loop() -> float:
-            _uncache(files)
-            return _seconds(lambda: pool.map(_bare, [files[i::cores] for i in range(cores)]))
+            _uncache([archive] if archive else files)
+            shares = [(files[i::cores], archive) for i in range(cores)]
+            return _seconds(lambda: pool.starmap(_bare, shares))
 
         def stored() -> float:
             """As `jfeat train` does it, from an empty cache and with no worker running."""
@@ -65,7 +80,7 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
                 np.random.default_rng(0).permutation(images),
                 Geometry(96, 128, 32, 1),
             )
-            _uncache(files)
+            _uncache([archive] if archive else files)
             with tempfile.TemporaryDirectory() as os.environ["JFEAT_CACHE"]:
                 return _seconds(
                     lambda: store.decode(list_images(folder), numbers, geometry, keep=True)
@@ -80,15 +95,16 @@ def decoding(images: int = 48_000, width: int = 640, height: int = 480, rounds: 
 
 
 def listing(files: tuple[int, ...] = (140_000, 1_400_000)) -> None:
-    """Listing and indexing empty files, a thousand to a folder."""
+    """Listing and indexing tiny JPEGs, a thousand to a folder."""
     from jfeat.data import list_images
 
+    Image.new("L", (8, 8)).save(jpeg := io.BytesIO(), "JPEG")
     for count in files:
         with tempfile.TemporaryDirectory() as folder:
             for number in range(count):
                 if number % 1000 == 0:
                     (inner := Path(folder) / str(number)).mkdir()
-                (inner / f"{number}.jpg").touch()
+                (inner / f"{number}.jpg").write_bytes(jpeg.getvalue())
             print(f"{count:,} files: {_seconds(lambda: list_images(folder)):.2f} s")
 
 

@@ -7,8 +7,7 @@ and so on, so each host decodes only its own images and no crop depends on the m
 
 import functools
 import hashlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +20,7 @@ from jfeat import patches
 from jfeat.arrays import ceil_div, map_tiles
 from jfeat.config import Config
 from jfeat.data import store
+from jfeat.data.account import counted
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
 from jfeat.devices import on_cpu
@@ -29,8 +29,6 @@ from jfeat.monitor import Monitor
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import DATA, MeshLike
-
-log = logging.getLogger("jfeat")
 
 
 class Draws(NamedTuple):
@@ -65,15 +63,20 @@ def cut(key: Array, draws: Draws, size: int) -> Array:
     return jnp.where(draws.mirrored[:, None, None, None] > 0, crops[:, :, ::-1], crops)
 
 
-def report_faults(faults: list[tuple[str, str]]) -> None:
-    for name, why in faults[:20]:
-        log.warning("skipped %s: %s", name, why)
-    if len(faults) > 20:
-        log.warning("skipped %d more", len(faults) - 20)
+def _of_all_hosts(own: store.Store, numbers: np.ndarray, count: int) -> tuple[np.ndarray, dict]:
+    """Every image's facts, in the manifest's order, and the faults that any host found."""
+    facts = np.zeros(count + 1, own.facts.dtype)  # the last stands for -1
+    found = map(hosts.collect_bytes, (numbers.tobytes(), own.facts.tobytes()))
+    for at, part in zip(*found, strict=True):
+        facts[np.frombuffer(at, numbers.dtype)] = np.frombuffer(part, facts.dtype)
+    return facts[:-1], {k: v for host in hosts.collect(own.faults) for k, v in host.items()}
 
 
 class Crops:
-    """Decodes `sources` once, and draws crops of them on `mesh`."""
+    """Decodes `sources` once, and draws crops of them on `mesh`.
+
+    With `check`, it refuses sources that are not worth learning from, and logs its `account`.
+    """
 
     def __init__(
         self,
@@ -81,6 +84,8 @@ class Crops:
         config: Config = Config(),
         mesh: MeshLike = None,
         monitor: Monitor | None = None,
+        *,
+        check: bool = True,
     ) -> None:
         self.mesh, self.monitor = meshes.make_mesh(mesh), monitor or Monitor()
         self.size, self.channels, self._mirror = config.crop, config.channels, config.mirror
@@ -103,35 +108,16 @@ class Crops:
         with self.monitor.stage("decoding", int((numbers >= 0).sum())) as tick:
             self.store = store.decode(manifest, numbers, geometry, tick, keep=True)
 
-        # What every host found, as (image number, checksum) pairs that are counted once.
-        good = self.store.shapes[:, 0] > 0
-        found = hosts.collect(
-            {
-                "numbers": numbers[good].tolist(),
-                "sums": self.store.checksums[good].tolist(),
-                "faults": self.store.faults,
-                "enlarged": self.store.enlarged,
-            }
-        )
-        sums = np.full(self.count, -1, np.int64)
-        for host in found:
-            sums[host["numbers"]] = host["sums"]
-        self.usable, self.checksum = (
-            int((sums >= 0).sum()),
-            hashlib.sha256(sums.tobytes()).hexdigest()[:24],
-        )
-        self.faults = sorted(
-            {*manifest.faults, *((name, why) for host in found for name, why in host["faults"])}
-        )
-        manifest.require_usable(sums >= 0, self.faults)
-        if hosts.is_first():
-            report_faults(self.faults)
-            if enlarged := sum(host["enlarged"] for host in found):
-                log.warning(
-                    "%d images are smaller than a %d-pixel crop and were scaled up",
-                    enlarged,
-                    self.size,
-                )
+        self.facts, faults = _of_all_hosts(self.store, numbers, self.count)
+        self.account = store.account_for(manifest, self.facts, faults)
+        if small := np.count_nonzero(self.facts["sides"][self._usable, 0] < self.size):
+            self.account.notes.append(
+                f"{counted(small, 'image')} smaller than a {self.size}-pixel crop, and scaled up"
+            )
+        if check:
+            store.require_usable(manifest, self.facts, self.account)
+        if check and hosts.is_first():
+            self.account.announce()
 
         self._pixels = None  # a CPU reads the store's pages as it needs them
         if (
@@ -141,6 +127,24 @@ class Crops:
             self._pixels = meshes.shard_rows(
                 self.mesh, lambda shard: self._of(shard, self.store.pixels)
             )
+
+    @property
+    def _usable(self) -> np.ndarray:
+        return self.facts["shape"][:, 0] > 0
+
+    @property
+    def usable(self) -> int:
+        return int(self._usable.sum())
+
+    @property
+    def checksum(self) -> str:
+        """Of the thumbnails that crops are drawn from."""
+        sums = np.where(self._usable, self.facts["checksum"], -1)
+        return hashlib.sha256(sums.tobytes()).hexdigest()[:24]
+
+    def leave_out(self, names: Container[str]) -> None:
+        """Draw no crop of these images, as if they could not be read."""
+        self.facts[[name in names for name in self.manifest.names]] = 0
 
     @property
     def device_bytes(self) -> int:
@@ -169,11 +173,9 @@ class Crops:
         def of_shard(shard: int) -> Any:
             numbers = self.numbers(shard, start, size)
             rows = np.arange(start, start + size) % self.share
-            shapes = (
-                self._of(shard, self.store.shapes)[rows]
-                * ((numbers >= 0) & (numbers < total))[:, None]
-            )
             draws, places = np.divmod(np.maximum(numbers, 0), self.count)
+            wanted = (numbers >= 0) & (numbers < total)
+            shapes = self.facts["shape"][self._order[places]] * wanted[:, None]
             mirrored = (places + draws) % 2 * self._mirror
             pixels: Any = None
             if self._pixels is None:

@@ -1,108 +1,94 @@
-"""Images in arrays, in any object with a length and items, and in TFDS data sets."""
+"""Images in arrays, and in any object with a length and items."""
 
+import functools
 import os
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from jfeat.data.images import to_bytes, white_level
-from jfeat.data.npy import NpyFile
-from jfeat.data.source import Source, attempt, in_jobs, stamp_of
+from jfeat.data import kinds, pixels
+from jfeat.data.account import Account
+from jfeat.data.source import Item, Source, attempt, in_jobs
 from jfeat.errors import InputError, require
 
+KEYS = ("image", "img", "bytes")  # under which an item's image is looked for first
 
-def _image_of(item: Any, key: str) -> Any:
-    """The image in a data set's item. A label beside it goes no further."""
+
+def _could_be_image(value: Any) -> bool:
+    if isinstance(value, bytes):
+        return kinds.sniff(value[: kinds.HEAD]) is not None
+    if isinstance(value, str | os.PathLike):
+        return kinds.suffix(os.fspath(value)) in kinds.IMAGES
+    if isinstance(value, Mapping):
+        return any(map(_could_be_image, value.values()))
+    return isinstance(value, Image.Image) or len(getattr(value, "shape", ())) >= 2
+
+
+def image_of(item: Any) -> Any:
+    """The image in an item: a path, bytes, a Pillow image or an array. Labels go no further."""
     if isinstance(item, Mapping):
-        require(key in item, f"an item has the keys {list(item)}; put its image under {key!r}")
-        item = item[key]
-    elif isinstance(item, tuple):
-        item = item[0]
+        keys = [key for key in KEYS if item.get(key) is not None][:1]
+        keys = keys or [key for key, value in item.items() if _could_be_image(value)]
+        require(len(keys) == 1, f"an item has the keys {list(item)}; put its image under 'image'")
+        return image_of(item[keys[0]])
+    if isinstance(item, tuple | list) and any(map(_could_be_image, item[:8])):
+        return image_of(next(filter(_could_be_image, item)))
+    if isinstance(item, tuple) and item:
+        return image_of(item[0])
     if isinstance(item, str | os.PathLike):
         return os.fspath(item)
-    return item if isinstance(item, bytes | Image.Image) else np.asarray(item)
+    if isinstance(item, Image.Image) and item.mode[0] not in "IF":
+        return item
+    return bytes(item) if isinstance(item, bytes | bytearray | memoryview) else np.asarray(item)
 
 
-def indexable(items: Any, name: str, stamp: str | None = None, key: str = "image") -> Source:
-    """`items[0]` to `items[len(items) - 1]`.
+def are_images(shapes: Sequence[tuple[int, ...]], in_company: bool, account: Account) -> bool:
+    """Whether these arrays are one image each, and not stacks of grey ones.
 
-    The range of array pixels is judged once, over many items: a dark image alone could pass
-    for one in 0-1.
+    [3, h, w] could be either. It is an image if it comes with others, and none of them is a stack.
     """
-    count = len(items)
-    if hasattr(items, "shape"):
-        shape = tuple(items.shape)
-        require(
-            len(shape) in (3, 4),
-            f"{name} has shape {shape}; give images as [n, h, w] or [n, h, w, c]",
-        )
-        require(
-            len(shape) == 4 or shape[2] > 4,
-            f"{name} has shape {shape}, like one image; add a first axis",
-        )
-    spread = np.linspace(0, count - 1, min(count, 64)).astype(int).tolist()
-    sample = (raw for _, raw in attempt(lambda i: _image_of(items[i], key), spread))
-    ends = [
-        np.array([raw.min(), raw.max()])
-        for raw in sample
-        if isinstance(raw, np.ndarray)
-        and raw.size
-        and raw.dtype.kind in "biuf"
-        and np.isfinite(raw).all()
+    doubtful = [
+        shape for shape in shapes if len(shape) == 3 and shape[0] in (3, 4) and shape[2] > 4
     ]
-    try:
-        white = white_level(np.concatenate(ends)) if ends else 255
-    except InputError as error:
-        raise InputError(f"in {name}, {error}") from None
-
-    def read(number: int) -> Any:
-        raw = _image_of(items[number], key)
-        return to_bytes(raw, white) if isinstance(raw, np.ndarray) else raw
-
-    return Source(
-        [f"{name}[{i}]" for i in range(count)], stamp, lambda n: in_jobs(attempt(read, n))
-    )
+    images = in_company and all(map(pixels.is_image, shapes))
+    if doubtful and (images or not in_company):
+        n = doubtful[0][0]
+        taken, other = ("one colour image", f"[{n}, h, w, 1] for grey ones")
+        if not images:
+            taken, other = f"{n} grey images", f"[1, {n}, h, w] for one in colour"
+        note = f"an array [{n}, h, w] is taken as {taken}; give {other}"
+        account.notes += [note] * (note not in account.notes)
+    return images
 
 
-def npy(path: str) -> Source:
-    return indexable(NpyFile(path).open(), path, stamp_of(path))
+def read(items: Any, numbers: Sequence[int]) -> Iterator[Item]:
+    """Arrays of one type share one scale: a dark image alone could pass for one in 0-1."""
+
+    def raw(number: int) -> Any:
+        image = image_of(items[number])
+        return pixels.channels_last(image) if isinstance(image, np.ndarray) else image
+
+    @functools.cache
+    def levels(dtype: np.dtype[Any]) -> pixels.Levels | None:
+        sample = (image for _, image in attempt(raw, pixels.spread(len(items))))
+        return pixels.levels_of(a for a in sample if isinstance(a, np.ndarray) and a.dtype == dtype)
+
+    def scaled(number: int) -> Any:
+        if not isinstance(image := raw(number), np.ndarray):
+            return image
+        return pixels.to_bytes(image, levels(image.dtype))
+
+    return attempt(scaled, numbers)
 
 
-def tfds(spec: str) -> Source:
-    """A prepared data set, "tfds:NAME_OR_PATH[@SPLIT]". The network is never used."""
-    import tensorflow_datasets
-    from tensorflow_datasets.core import read_only_builder
-
-    name, _, split = spec.removeprefix("tfds:").partition("@")
-    try:
-        if "://" in name or os.path.exists(os.path.join(name, "dataset_info.json")):
-            builder = read_only_builder.builder_from_directory(name)
-        else:
-            builder = read_only_builder.builder_from_files(name)
-    except (tensorflow_datasets.core.DatasetNotFoundError, ValueError, OSError):
-        command = f"tfds build {shlex.quote(name)} --file_format=array_record"
-        raise InputError(
-            f"{spec} is not prepared; download and prepare it with: {command}"
-        ) from None
-    info, split = builder.info, split or "train"
-    keys = [
-        k for k, v in info.features.items() if isinstance(v, tensorflow_datasets.features.Image)
-    ]
-    require(keys, f"{spec} has no image among its features {list(info.features)}")
-    key = "image" if "image" in keys else keys[0]
-    try:
-        decoders = {key: tensorflow_datasets.decode.SkipDecoding()}
-        items = builder.as_data_source(split=split, decoders=decoders)
-    except NotImplementedError:
-        command = f"tfds build {shlex.quote(info.name)} --file_format=array_record --overwrite"
-        raise InputError(
-            f"{spec} is in a format that needs TensorFlow; prepare it with: {command}"
-        ) from None
-    except (KeyError, ValueError):
-        raise InputError(
-            f"{spec} has no split {split!r}; add @ and one of {list(info.splits)}"
-        ) from None
-    return indexable(items, spec, stamp_of(f"{builder.data_dir}/dataset_info.json"), key)
+def indexable(items: Any, name: str, stamp: str | None = None) -> Source:
+    """`items[0]` to `items[len(items) - 1]`."""
+    if hasattr(items, "__array__") and hasattr(items, "shape") and items.dtype != object:
+        try:
+            pixels.check_stack(tuple(items.shape))
+        except InputError as error:
+            raise InputError(f"cannot use {name}: {error}") from None
+    names = [f"{name}[{i}]" for i in range(len(items))]
+    return Source(names, stamp, lambda numbers: in_jobs(read(items, numbers)))

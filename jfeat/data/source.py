@@ -1,18 +1,18 @@
 """The one interface behind every kind of source."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from jfeat.data.images import reason
-from jfeat.errors import InputError
+from jfeat.errors import InputError, reason
 
 # An image's number in its source, and something that `images.thumbnail` takes or the
 # exception that stood in its way.
 Item = tuple[int, Any]
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 class Source(NamedTuple):
@@ -20,17 +20,43 @@ class Source(NamedTuple):
     stamp: str | None  # changes when the images do; None if that cannot be known
     # The images with these increasing numbers, in any order, as picklable jobs for the decoders.
     jobs: Callable[[Sequence[int]], Iterator[Iterable[Item]]]
-    faults: Sequence[tuple[str, str]] = ()  # what could not even be listed, and why
 
 
-def stamp_of(path: str) -> str:
-    if "://" in path:
-        from etils import epath
+class Entry(NamedTuple):
+    """A file of a folder or an archive."""
 
-        remote = epath.Path(path).stat()
-        return f"{remote.length}:{remote.mtime}"
-    stat = os.stat(path)
-    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    name: str
+    key: Any  # by which its container finds it again
+    size: int
+    head: bytes | Exception  # its first bytes, or why there are none
+    open: Opener  # as a file that can seek, while the listing is at this entry
+    stamp: str = ""
+
+
+class Contents(NamedTuple):
+    """The images in a file that holds several."""
+
+    names: list[str]  # each to follow the file's own
+    read: Callable[[IO[bytes], Sequence[int]], Iterator[Item]]  # those with increasing numbers
+    decodes: bool = False  # whether `read` is itself the work of decoding, and is picklable
+
+
+class Reading:
+    """Some of a file's images. If the file fails, so do those that it has not yet given."""
+
+    def __init__(self, opener: Opener, contents: Contents, numbers: Sequence[int]) -> None:
+        self._open, self._read, self._numbers = opener, contents.read, numbers
+
+    def __iter__(self) -> Iterator[Item]:
+        left, fault = set(self._numbers), "the file ends before this image"
+        try:
+            with self._open() as file:
+                for number, raw in self._read(file, self._numbers):
+                    left.discard(number)
+                    yield number, raw
+        except Exception as error:  # readers raise many kinds
+            fault = reason(error)
+        yield from ((number, InputError(fault)) for number in sorted(left))
 
 
 def in_jobs(items: Iterable[Item]) -> Iterator[list[Item]]:

@@ -1,18 +1,22 @@
 """Any mix of sources, as one sorted list of images."""
 
+import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jfeat.data import files, images, indexed, video
-from jfeat.data.source import Item, Source
+from jfeat import storage
+from jfeat.data import folders, indexed, kinds, pixels
+from jfeat.data.account import Account
+from jfeat.data.containers import Found, Walk, images_first
+from jfeat.data.source import Item, Reading, Source, in_jobs
 from jfeat.errors import InputError, require
 
-KINDS = "a folder, an image, a tar, a video, an .npy of images or tfds:NAME"
+KINDS = "a folder, an image, an archive, a video, an array of images or tfds:NAME"
 
 
 def digest(texts: Iterable[str]) -> str:
@@ -25,29 +29,18 @@ def digest(texts: Iterable[str]) -> str:
 class Manifest:
     """The images of some sources, numbered in a stable order. Nothing is decoded yet."""
 
-    def __init__(
-        self, specs: list[str], given: dict[str, list[Source]], faults: list[tuple[str, str]]
-    ) -> None:
+    def __init__(self, specs: list[str], given: dict[str, list[Source]], account: Account) -> None:
         self.specs = specs  # the paths and TFDS names that were given
         self.given = list(given)
         self.counts = [sum(len(source.names) for source in parts) for parts in given.values()]
         self.sources = sources = [source for parts in given.values() for source in parts]
         self.names = [name for source in sources for name in source.names]
-        self.faults = [*faults, *(fault for source in sources for fault in source.faults)]
+        self.account, account.images = account, len(self.names)  # as far as listing can tell
         stamps = [source.stamp for source in sources if source.stamp is not None]
         self.stamp = digest([*stamps, *self.names]) if len(stamps) == len(sources) else None
 
     def __len__(self) -> int:
         return len(self.names)
-
-    def require_usable(self, usable: np.ndarray, faults: Sequence[tuple[str, str]]) -> None:
-        """Refuse a source of which no image could be decoded."""
-        ends = np.cumsum([0, *self.counts])
-        for given, start, stop in zip(self.given, ends, ends[1:], strict=False):
-            if not usable[start:stop].any():
-                name = self.names[start]
-                why = dict(faults).get(name, "it cannot be decoded")
-                raise InputError(f"no image in {given} is usable; {name}: {why}")
 
     def jobs(self, numbers: np.ndarray) -> Iterator[tuple[int, Iterable[Item]]]:
         """Decoding jobs for increasing `numbers`, each with the offset of its items' numbers."""
@@ -58,92 +51,110 @@ class Manifest:
                 yield from ((start, job) for job in source.jobs((part - start).tolist()))
 
 
-def _container(path: str, frame_rate: float) -> Source | None:
-    """The source for a file that holds many images, if its name says that it is one."""
-    name = path.lower()
-    if name.endswith(files.TAR_SUFFIXES):
-        return files.tar(path)
-    if name.endswith(video.SUFFIXES):
-        return video.video(path, frame_rate)
-    return indexed.npy(path) if name.endswith(".npy") else None
+def _container(found: Found, frame_rate: float) -> Source:
+    def jobs(numbers: Sequence[int]) -> Iterator[Iterable[Item]]:
+        assert found.contents
+        reading = Reading(functools.partial(storage.open_file, found.name), found.contents, numbers)
+        return iter([reading]) if found.contents.decodes else in_jobs(reading)
+
+    return Source(found.names, f"{found.stamp}:{frame_rate}", jobs)
 
 
-def _is_image(path: str) -> bool:
-    return path.lower().endswith(images.SUFFIXES)
+def _sources(found: list[Found], frame_rate: float) -> list[Source]:
+    """One for each container, and for each run of image files."""
+    sources = []
+    for are_images, run in itertools.groupby(found, lambda each: each.contents is None):
+        if are_images:
+            names, stamps = zip(*((each.name, each.stamp) for each in run), strict=True)
+            sources.append(folders.image_files(names, digest(stamps)))
+        else:
+            sources += [_container(each, frame_rate) for each in run]
+    return sources
 
 
-def _folder(path: str, frame_rate: float, faults: list[tuple[str, str]]) -> list[Source]:
-    paths, known = files.walk(path, faults), len(faults)
-    found = [files.image_files([p for p in paths if _is_image(p)])]
-    for other in itertools.filterfalse(_is_image, paths):
-        try:
-            found += filter(None, [_container(other, frame_rate)])
-        except InputError as error:
-            faults.append((other, str(error)))
-    hint = (
-        faults[known][1] if len(faults) > known else "give one with JPEG, PNG or other image files"
-    )
-    require(any(source.names for source in found), f"the folder {path} holds no images; {hint}")
-    return found
+def _require_images(spec: str, sources: list[Source], account: Account) -> list[Source]:
+    if any(source.names for source in sources):
+        return sources
+    require(spec not in account.unused, f"cannot use {spec}: {account.unused.get(spec)}")
+    faults = (f"{name}: {why}" for name, why in account.unused.items() if name.startswith(spec))
+    raise InputError(f"{spec} holds no images; {next(faults, f'give {KINDS}')}")
 
 
-def _named(spec: str, frame_rate: float, faults: list[tuple[str, str]]) -> list[Source]:
+def _named(spec: str, frame_rate: float, account: Account) -> list[Source]:
     if spec.startswith("tfds:"):
-        return [indexed.tfds(spec)]
-    if "://" in spec:
-        require(
-            spec.lower().endswith(files.TAR_SUFFIXES),
-            f"{spec} is remote, where only tars can be read",
-        )
-        return [files.tar(spec)]
-    require(os.path.exists(spec), f"{spec} does not exist; give {KINDS}")
-    if os.path.isdir(spec):
-        return _folder(spec, frame_rate, faults)
-    source = _container(spec, frame_rate)
-    if source is None:
-        raise InputError(f"{spec} is not a known kind of source; give {KINDS}")
-    require(source.names, f"{spec} holds no images; give {KINDS}")
-    return [source]
+        from jfeat.data.tfds import data_set
+
+        return [data_set(spec)]
+    exists = storage.store_of(spec)[0].exists if storage.is_remote(spec) else os.path.exists
+    require(exists(spec), f"{spec} does not exist; give {KINDS}")
+    found = Walk(account, frame_rate, [spec]).through(folders.entries(spec, account))
+    return _require_images(spec, _sources(images_first(found), frame_rate), account)
 
 
-def _is_one_image(item: Any) -> bool:
-    """Whether a list's entry is an image, and so the list one source rather than several."""
-    item = item[0] if isinstance(item, tuple) and item else item
-    shape = getattr(item, "shape", None)
-    if shape is None:
-        return isinstance(item, bytes | dict) or hasattr(item, "getpixel")
-    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+def _loose(paths: list[str], frame_rate: float, account: Account) -> dict[str, list[Source]]:
+    """Files, as from a shell's `*`. Those that are no images are skipped, as in a folder."""
+    found = Walk(account, frame_rate, paths).through(folders.files(paths))
+    given = {}
+    for source in _sources(found, frame_rate):
+        if source.names:
+            more = f" and {len(source.names) - 1:,} more" * (len(source.names) > 1)
+            given[source.names[0] + more] = [source]
+    empty = {each.name for each in found if not each.names} | account.unused.keys()
+    for path in paths:  # but an archive that was asked for and cannot be read is too much to lose
+        if path in empty and kinds.suffix(path) in kinds.CONTAINERS and os.path.isfile(path):
+            _require_images(path, [], account)
+    return given
+
+
+def _are_images(entries: Sequence[Any], account: Account) -> bool:
+    """Whether a list is one source of images, rather than several sources."""
+    shapes, certain = [], False
+    for entry in (entries[i] for i in pixels.spread(len(entries))):
+        if isinstance(entry, str | os.PathLike):
+            if os.path.isdir(entry) or kinds.suffix(os.fspath(entry)) in kinds.CONTAINERS:
+                return False
+        elif hasattr(entry, "__array__") and hasattr(entry, "shape"):
+            shapes.append(tuple(entry.shape))
+        else:  # an item with a label, encoded bytes, or a Pillow image
+            certain |= isinstance(entry, tuple | Mapping | bytes) or hasattr(entry, "getpixel")
+    return certain or (bool(shapes) and indexed.are_images(shapes, True, account))
+
+
+def _in_memory(item: Any, name: str, account: Account) -> Source:
+    shape = tuple(getattr(item, "shape", ())) if hasattr(item, "__array__") else ()
+    require(
+        hasattr(item, "__len__") and hasattr(item, "__getitem__") and not isinstance(item, dict),
+        f"{name} has no length and numbered items; give {KINDS}, or a list of images",
+    )
+    require((shape or not hasattr(item, "shape") or item.shape) and len(item), f"{name} is empty")
+    indexed.are_images([shape], False, account)
+    return indexed.indexable(item, name)
 
 
 def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
     """List one source or several. Paths are sorted, so their order has no effect."""
     if isinstance(sources, Manifest):
         return sources
-    if isinstance(sources, Iterator):
-        sources = list(sources)
-    several = isinstance(sources, list | tuple | set) and not any(map(_is_one_image, sources))
+    require(frame_rate > 0, f"the frame rate is {frame_rate}; choose a positive one")
+    account = Account()
+    sources = list(sources) if isinstance(sources, Iterator | set) else sources
+    several = isinstance(sources, list | tuple) and not _are_images(sources, account)
     sources = list(sources) if several else [sources]
     require(sources, f"there is no source; give {KINDS}")
     named = {os.fspath(s) for s in sources if isinstance(s, str | os.PathLike)}
-    remote = {spec for spec in named if spec.startswith("tfds:") or "://" in spec}
+    remote = {spec for spec in named if spec.startswith("tfds:") or storage.is_remote(spec)}
     specs = sorted(remote | {os.path.abspath(os.path.expanduser(spec)) for spec in named - remote})
-    found: dict[str, list[Source]] = {}
-    faults: list[tuple[str, str]] = []
-    for loose, run in itertools.groupby(
-        specs, lambda spec: _is_image(spec) and os.path.isfile(spec)
+    given: dict[str, list[Source]] = {}
+    for are_files, run in itertools.groupby(
+        specs, lambda spec: os.path.exists(spec) and not os.path.isdir(spec)
     ):
-        paths = list(run)
-        if loose:  # as from a shell's *.jpg: one bad file among them is skipped
-            more = f" and {len(paths) - 1} more" if paths[1:] else ""
-            found[paths[0] + more] = [files.image_files(paths)]
+        if are_files:
+            given |= _loose(list(run), frame_rate, account)
         else:
-            found |= {spec: _named(spec, frame_rate, faults) for spec in paths}
+            given |= {spec: _named(spec, frame_rate, account) for spec in run}
     for item in (s for s in sources if not isinstance(s, str | os.PathLike)):
-        name = f"<{type(item).__name__} {len(found)}>"
-        require(
-            hasattr(item, "__len__") and hasattr(item, "__getitem__"),
-            f"{name} has no length and items",
-        )
-        require(len(item), f"{name} is empty")
-        found[name] = [indexed.indexable(item, name)]
-    return Manifest(specs, found, faults)
+        name = f"<{type(item).__name__} {len(given)}>"
+        given[name] = [_in_memory(item, name, account)]
+    if not given:
+        _require_images(specs[0], [], account)
+    return Manifest(specs, given, account)

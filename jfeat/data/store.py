@@ -1,11 +1,8 @@
 """Thumbnails, decoded once and in parallel into a file that later runs map."""
 
 import contextlib
-import json
-import os
 import shutil
-import tempfile
-import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,13 +11,16 @@ from typing import NamedTuple
 import joblib
 import numpy as np
 
+from jfeat import cache
+from jfeat.data import worker
+from jfeat.data.account import Account, counted
 from jfeat.data.images import Geometry
 from jfeat.data.sources import Manifest, digest
-from jfeat.data.worker import Decoded, decode_job
-from jfeat.errors import require
-from jfeat.storage import cache_folder
+from jfeat.data.worker import FACTS
+from jfeat.errors import InputError, require
 
-_LAYOUT = "1"  # part of a store's stamp; change it when decoding or the files change
+FLAT = 4  # grey levels, below which an image shows nothing
+_LAYOUT = "2"  # part of a store's stamp; change it when decoding or the files change
 _WORTH_PROCESSES = 4096  # images; fewer are decoded in threads, which start at once
 
 
@@ -28,72 +28,63 @@ class Store(NamedTuple):
     """Some of a manifest's images. One that is taller than wide lies transposed."""
 
     pixels: np.ndarray  # [n, short, long, channels] uint8, padded with zeros
-    shapes: np.ndarray  # [n, 2]: the upright (h, w), or zeros if the image could not be used
-    checksums: np.ndarray  # [n] of the pixels
-    enlarged: int  # images that were smaller than a crop
-    faults: list[tuple[str, str]]  # the names of unusable images, and why
+    facts: np.ndarray  # [n] of `FACTS`; zeros if the image could not be used
+    faults: dict[str, str]  # the names of unusable images, and why
+
+    @property
+    def shapes(self) -> np.ndarray:
+        """[n, 2]: the upright (h, w)."""
+        return self.facts["shape"]
 
     def upright(self, row: int) -> np.ndarray:
         h, w = self.shapes[row]
         return self.pixels[row, :h, :w] if h <= w else self.pixels[row, :w, :h].swapaxes(0, 1)
 
 
-def _decode(
-    manifest: Manifest, numbers: np.ndarray, geometry: Geometry, folder: Path
-) -> Iterator[Decoded]:
+def _decoded(manifest: Manifest, numbers: np.ndarray, *where: object) -> Iterator[worker.Decoded]:
     pool = joblib.Parallel(
         -1,
         prefer="processes" if len(numbers) >= _WORTH_PROCESSES else "threads",
         return_as="generator_unordered",
         batch_size=1,
         max_nbytes=None,
+        initializer=worker.begin,
         idle_worker_timeout=5,  # they hold memory, and keep a `multiprocessing` child from ending
     )
-    work = joblib.delayed(decode_job)
-    return pool(work(*job, geometry, folder) for job in manifest.jobs(numbers))
+    work = joblib.delayed(worker.decode_job)
+    with warnings.catch_warnings(action="ignore"):
+        yield from pool(work(*job, *where) for job in manifest.jobs(numbers))
 
 
-def _write(
-    folder: Path,
-    manifest: Manifest,
-    numbers: np.ndarray,
-    geometry: Geometry,
-    tick: Callable[[int], object],
-) -> None:
-    needed = len(numbers) * geometry.short * geometry.long * geometry.channels
-    free = shutil.disk_usage(folder).free
+def _pixels(folder: Path, count: int, geometry: Geometry) -> np.ndarray:
+    shape = (count, geometry.short, geometry.long, geometry.channels)
+    return np.memmap(folder / "pixels", np.uint8, "r", shape=shape)
+
+
+def _whole_rows(folder: Path, count: int, geometry: Geometry) -> np.ndarray | None:
+    """A kept store's facts, without those of damaged thumbnails; None if it cannot be used."""
+    try:
+        with np.load(folder / "facts.npz") as file:  # a zip, so it has a checksum of its own
+            facts = file["facts"]
+        sums = np.fromiter(map(zlib.crc32, np.asarray(_pixels(folder, count, geometry))), np.int64)
+        facts[sums != facts["checksum"]] = 0
+    except Exception:  # whatever is wrong with it, it can be made again
+        return None
+    return facts
+
+
+def _make_room(folder: Path, count: int, geometry: Geometry) -> None:
+    needed, free = (
+        count * geometry.short * geometry.long * geometry.channels,
+        shutil.disk_usage(folder).free,
+    )
     require(
         needed < free,
-        f"the thumbnails need {needed / 1e9:.1f} GB and {folder.parent} has {free / 1e9:.1f} GB "
-        "free; "
-        "set JFEAT_CACHE to a folder on a larger disk",
+        f"the thumbnails need {needed / 1e9:.1f} GB and {cache.folder()} has {free / 1e9:.1f} GB "
+        "free; set JFEAT_CACHE to a folder on a larger disk",
     )
-    table = np.zeros((len(numbers), 3), np.int64)  # h, w, checksum
-    row_of = np.full(len(manifest), -1, np.int64)
-    row_of[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
-    row_of.tofile(folder / "rows")
-    faults, enlarged = [], 0
-    with open(folder / "pixels", "wb", buffering=0) as file:
-        file.truncate(max(needed, 1))
-        for done in _decode(manifest, np.sort(numbers[numbers >= 0]), geometry, folder):
-            for number, result in done:
-                if isinstance(result, str):
-                    faults.append((manifest.names[number], result))
-                else:
-                    table[row_of[number]], enlarged = result[:3], enlarged + result[3]
-            tick(len(done))
-        os.fsync(file.fileno())
-    (folder / "rows").unlink()
-    np.save(folder / "table.npy", table)
-    (folder / "notes.json").write_text(json.dumps({"enlarged": enlarged, "faults": sorted(faults)}))
-
-
-def _read(folder: Path, geometry: Geometry) -> Store:
-    table, notes = np.load(folder / "table.npy"), json.loads((folder / "notes.json").read_text())
-    shape = (len(table), geometry.short, geometry.long, geometry.channels)
-    pixels = np.memmap(folder / "pixels", np.uint8, "r", shape=shape)
-    faults = [(name, why) for name, why in notes["faults"]]
-    return Store(pixels, table[:, :2].astype(np.int32), table[:, 2], notes["enlarged"], faults)
+    with open(folder / "pixels", "wb") as file:
+        file.truncate(needed)
 
 
 def decode(
@@ -106,29 +97,69 @@ def decode(
 ) -> Store:
     """The thumbnails of the images `numbers`, in that order; -1 leaves a row empty.
 
-    With `keep`, the store stays in the cache folder and is reused until the sources change,
-    when the new one replaces it.
+    With `keep`, the store stays in the cache until the sources change. A later call decodes only
+    the rows that are damaged or that failed before.
     """
-    root = cache_folder() / "thumbnails"
-    root.mkdir(parents=True, exist_ok=True, mode=0o700)
-    family = digest([*manifest.given, str(geometry)])
-    version = digest([_LAYOUT, str(manifest.stamp)])
-    kept = root / f"{family}-{version}-{zlib.crc32(numbers.tobytes()):08x}"
+    family, version = (
+        digest([*manifest.given, str(geometry)]),
+        digest([_LAYOUT, str(manifest.stamp)]),
+    )
+    kept = cache.folder("thumbnails") / f"{family}-{version}-{zlib.crc32(numbers.tobytes()):08x}"
     keep = keep and manifest.stamp is not None
-    if keep and kept.exists():
-        return _read(kept, geometry)
-    for old in root.glob(f"{family}-*") if keep else ():
-        if version not in old.name:
-            shutil.rmtree(old, ignore_errors=True)
-    for old in root.glob("partial-*"):  # what a killed process left a day or more ago
-        if time.time() - int(old.name.split("-")[1]) > 24 * 3600:
-            shutil.rmtree(old, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"partial-{int(time.time())}-", dir=root) as scratch:
-        folder = Path(scratch).absolute() / "store"
-        folder.mkdir()
-        _write(folder, manifest, numbers, geometry, tick)
-        store = _read(folder, geometry)  # the mapping outlives the file's name
+    facts = _whole_rows(kept, len(numbers), geometry) if keep else None
+    with cache.scratch() as scratch:
+        folder = kept
+        if facts is None:
+            for old in kept.parent.glob(f"{family}-*") if keep else ():
+                if old == kept or version not in old.name:
+                    shutil.rmtree(old, ignore_errors=True)
+            folder, facts = scratch / "store", np.zeros(len(numbers), FACTS)
+            folder.mkdir()
+            _make_room(folder, len(numbers), geometry)
+        rows = np.flatnonzero((numbers >= 0) & (facts["shape"][:, 0] == 0))
+        row_of = np.full(len(manifest), -1, np.int64)
+        row_of[numbers[rows]] = rows
+        row_of.tofile(scratch / "rows")
+        faults = {}
+        for done in _decoded(manifest, np.sort(numbers[rows]), geometry, folder, scratch / "rows"):
+            for number, result in done:
+                if isinstance(result, str):
+                    faults[manifest.names[number]] = result
+                else:
+                    facts[row_of[number]] = result
+            tick(len(done))
+        store = Store(_pixels(folder, len(numbers), geometry), facts, faults)
         if keep:
+            np.savez(scratch / "facts.npz", facts=facts)
+            (scratch / "facts.npz").replace(folder / "facts.npz")
             with contextlib.suppress(OSError):  # another process was quicker
                 folder.rename(kept)
-        return store
+            cache.trim(keep=kept)
+    return store  # the mapping outlives the file's name
+
+
+def account_for(manifest: Manifest, facts: np.ndarray, faults: dict[str, str]) -> Account:
+    """The listing's account, brought up to date by the `facts` of all its images, in order."""
+    usable, listed = facts["shape"][:, 0] > 0, manifest.account
+    frames = "only an animation's first frame is used; save the others as images or a video"
+    unused = {f"{manifest.names[i]}[1:]": frames for i in np.flatnonzero(facts["more"])}
+    notes = list(listed.notes)
+    if len(flat := np.flatnonzero(usable & (facts["contrast"] < FLAT))):
+        notes.append(f"{counted(len(flat), 'flat image')}, such as {manifest.names[flat[0]]}")
+    return Account(int(usable.sum()), unused | listed.unused | faults, listed.side, notes)
+
+
+def require_usable(manifest: Manifest, facts: np.ndarray, account: Account) -> None:
+    """Refuse a source of which no image could be decoded, and images that nearly all are flat."""
+    usable, ends = facts["shape"][:, 0] > 0, np.cumsum([0, *manifest.counts])
+    for given, start, stop in zip(manifest.given, ends, ends[1:], strict=False):
+        if not usable[start:stop].any():
+            name = manifest.names[start]
+            raise InputError(f"no image in {given} is usable; {name}: {account.unused[name]}")
+    flat = np.flatnonzero(usable & (facts["contrast"] < FLAT))
+    if len(flat) >= max(0.9 * account.images, 4):
+        raise InputError(
+            f"{len(flat):,} of {account.images:,} images are flat, such as "
+            f"{manifest.names[flat[0]]}. They may be label masks, transparent, or on another scale "
+            "than the rest of their array; look with jfeat inspect, and give the pictures"
+        )

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -9,25 +10,43 @@ from pathlib import Path
 
 import numpy as np
 
-from jfeat.data.images import Geometry, reason, thumbnail
+from jfeat.data.images import Geometry, thumbnail
 from jfeat.data.source import Item
+from jfeat.errors import reason
 
-# An image's number, with its (h, w, checksum, whether it grew) or why it could not be used.
-Decoded = list[tuple[int, tuple[int, int, int, bool] | str]]
+# What is kept about an image: its thumbnail's upright height and width, a checksum and the grey
+# levels from darkest to brightest; its own short and long side; and whether more frames follow.
+FACTS = np.dtype(
+    [
+        ("shape", np.int32, 2),
+        ("checksum", np.int64),
+        ("contrast", np.uint8),
+        ("sides", np.int32, 2),
+        ("more", bool),
+    ]
+)
+
+Decoded = list[tuple[int, tuple | str]]  # an image's number, with `FACTS` or why there are none
 
 
-def decode_job(offset: int, job: Iterable[Item], geometry: Geometry, folder: Path) -> Decoded:
+def begin() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the process that started this one
+    warnings.simplefilter("ignore")  # about metadata that is not used
+
+
+def decode_job(
+    offset: int, job: Iterable[Item], geometry: Geometry, folder: Path, rows: Path
+) -> Decoded:
     """Decode some images straight into their rows of the store."""
-    warnings.filterwarnings("ignore", module="PIL")  # about metadata that is not used
     canvas = np.zeros((geometry.short, geometry.long, geometry.channels), np.uint8)
-    row_of = np.memmap(folder / "rows", np.int64, "r").view(np.ndarray)
+    row_of = np.memmap(rows, np.int64, "r").view(np.ndarray)
     done: Decoded = []
     with open(folder / "pixels", "r+b", buffering=0) as file:
         for number, raw in job:
             try:
                 if isinstance(raw, Exception):
                     raise raw
-                pixels, grew = thumbnail(raw, geometry)
+                pixels, sides, more = thumbnail(raw, geometry)
             except Exception as error:  # decoders raise many kinds
                 done.append((offset + number, reason(error)))
                 continue
@@ -38,5 +57,6 @@ def decode_job(offset: int, job: Iterable[Item], geometry: Geometry, folder: Pat
             at = int(row_of[offset + number]) * canvas.nbytes
             if os.pwrite(file.fileno(), canvas.data, at) < canvas.nbytes:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
-            done.append((offset + number, (h, w, zlib.crc32(canvas.data), grew)))
+            facts = (h, w), zlib.crc32(canvas.data), pixels.max() - pixels.min(), sides, more
+            done.append((offset + number, facts))
     return done

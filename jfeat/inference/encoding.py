@@ -1,7 +1,6 @@
 """Encoding many images on a mesh, and whole sources into a file."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jfeat import storage
+from jfeat import outputs, storage
 from jfeat.arrays import even_tile
 from jfeat.data import store
-from jfeat.data.crops import report_faults
 from jfeat.data.images import Geometry
 from jfeat.data.npy import write_header
 from jfeat.data.sources import Manifest, list_images
@@ -82,9 +80,10 @@ def decode_all(
     """Every image's thumbnail, and the numbers of the usable ones. The others are named."""
     with monitor.stage("decoding", len(manifest)) as tick:
         decoded = store.decode(manifest, np.arange(len(manifest)), geometry, tick)
-    faults = [*manifest.faults, *decoded.faults]
-    manifest.require_usable(decoded.shapes[:, 0] > 0, faults)
-    report_faults(faults)
+    account = store.account_for(manifest, decoded.facts, decoded.faults)
+    store.require_usable(manifest, decoded.facts, account)
+    if hosts.is_first():
+        account.announce()
     return decoded, np.flatnonzero(decoded.shapes[:, 0])
 
 
@@ -99,22 +98,18 @@ def encode_to_file(
 ) -> Path:
     """Write a row for the central square of each image, and return the file of the rows' names."""
     locate(network, layer)
-    manifest, mesh, monitor = list_images(sources), meshes.make_mesh(mesh), Monitor(progress)
-    require(
-        out.suffix == ".npy" and not out.is_dir(), f"{out} must be a file whose name ends in .npy"
-    )
-    require(
-        os.path.abspath(out) not in manifest.specs, f"{out} is the source; choose another --out"
-    )
-    storage.check_writable(out.parent)
-    side = network.crop
-    decoded, usable = decode_all(manifest, Geometry(side, side, side, network.channels), monitor)
-    names = out.with_suffix(".names.json")
-    with monitor.stage("encoding", len(usable)) as tick, hosts.file_on_first(out) as file:
-        for index, batch in enumerate(encoded(mesh, network, layer, decoded.pixels, usable)):
-            if index == 0:
-                write_header(file, np.float32, (len(usable), batch.shape[1]))
-            file.write(batch.data)
-            tick(len(batch))
-    hosts.on_first(lambda: storage.write_json(names, [manifest.names[i] for i in usable]))
+    require(out.suffix == ".npy", f"{out} must be a file whose name ends in .npy")
+    mesh, monitor, side = meshes.make_mesh(mesh), Monitor(progress), network.crop
+    manifest, names = list_images(sources), out.with_suffix(".names.json")
+    with hosts.entered_on_first(outputs.claimed([out, names], manifest.specs)):
+        geometry = Geometry(side, side, side, network.channels)
+        decoded, usable = decode_all(manifest, geometry, monitor)
+        with monitor.stage("encoding", len(usable)) as tick, hosts.file_on_first(out) as file:
+            for index, batch in enumerate(encoded(mesh, network, layer, decoded.pixels, usable)):
+                if index == 0:
+                    write_header(file, np.float32, (len(usable), batch.shape[1]))
+                file.write(batch.data)
+                tick(len(batch))
+        text = outputs.signed_json([manifest.names[i] for i in usable])
+        hosts.on_first(lambda: storage.write(names, text))
     return names

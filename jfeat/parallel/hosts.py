@@ -103,16 +103,20 @@ def _as_words(data: bytes, size: int) -> np.ndarray:
     return np.frombuffer(data.ljust(size + 4 - size % 4, b"\0"), np.uint32)
 
 
-def collect(value: Any) -> list[Any]:
-    """Every process's JSON value, on every process."""
+def collect_bytes(data: bytes) -> list[bytes]:
+    """Every process's bytes, on every process."""
     if jax.process_count() == 1:
-        return [value]
-    data = json.dumps(value).encode()
+        return [data]
     sizes = multihost_utils.process_allgather(np.int32(len(data)))
     rows = multihost_utils.process_allgather(
         _as_words(data, max(256, 1 << int(sizes.max()).bit_length()))
     )
-    return [json.loads(row.tobytes()[:size]) for row, size in zip(rows, sizes, strict=True)]
+    return [row.tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
+
+
+def collect(value: Any) -> list[Any]:
+    """Every process's JSON value, on every process."""
+    return [json.loads(data) for data in collect_bytes(json.dumps(value).encode())]
 
 
 def agree(value: Any) -> bool:
@@ -138,6 +142,15 @@ def on_first(work: Callable[[], T]) -> T:
         return note["value"]
     words = multihost_utils.broadcast_one_to_all(_as_words(result or b"", note["bytes"]))
     return words.tobytes()[: note["bytes"]]
+
+
+@contextlib.contextmanager
+def entered_on_first(context: contextlib.AbstractContextManager[T]) -> Iterator[T | None]:
+    """A context that process 0 alone enters. If it cannot, all get its error."""
+    with contextlib.ExitStack() as stack:
+        held: list[T] = []
+        on_first(lambda: held.append(stack.enter_context(context)))
+        yield held[0] if held else None
 
 
 @contextlib.contextmanager

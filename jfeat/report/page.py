@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from jfeat import storage
+from jfeat import outputs, storage
 from jfeat.data.crops import Crops
-from jfeat.errors import InputError, require
+from jfeat.errors import InputError, reading, require
 from jfeat.inference.cells import members_of
 from jfeat.monitor import Monitor
 from jfeat.network import Network
@@ -17,7 +17,7 @@ from jfeat.parallel import hosts
 from jfeat.report import invariance, pictures, plots, probe
 from jfeat.report.stimuli import Stimuli, top_stimuli
 from jfeat.runs import model_file
-from jfeat.runs.folder import SKIPPED, Run
+from jfeat.runs.folder import METRICS, Run
 
 log = logging.getLogger("jfeat")
 
@@ -98,6 +98,12 @@ def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -
     }
 
 
+def _grouping(
+    layer: int, tau: float, median_size: float, largest: int, singles: int, **_: Any
+) -> list:
+    return [f"complex{layer}", f"{tau:.2f}", f"{median_size:g}", largest, singles]
+
+
 def _unlabelled(run: Run, sources: Any, monitor: Monitor) -> Crops | None:
     if sources is not None:
         return Crops(sources, run.config(), monitor=monitor)
@@ -120,15 +126,11 @@ def write_report(
     require(crops > 0, f"crops is {crops}; choose 1 or more")
     network, folder = model_file.load(run), Run(run)
     about, metrics = folder.about(), folder.metrics()
-
-    def read() -> list[Any]:
-        found = {
-            path.stem: storage.read_json(path)
-            for path in sorted((folder.path / "probes").glob("*.json"))
-        }
-        return [found, storage.read_json(folder.path / SKIPPED)]
-
-    probes, skipped = hosts.on_first(read)
+    hosts.on_first(lambda: outputs.check(folder.path / "report.html"))
+    probes = hosts.on_first(lambda: probe.saved(folder.path, network))
+    with reading(folder.path / METRICS, "delete it to do without the training curves"):
+        training = plots.training(metrics)
+        groupings = [_grouping(**line) for line in metrics if line["stage"] == "grouping"]
     unlabelled = _unlabelled(folder, sources, Monitor(progress))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jfeat.report", "."),
@@ -140,11 +142,11 @@ def write_report(
         title=folder.path.name,
         note=note,
         about=about,
-        metrics=metrics,
-        skipped=skipped,
+        groupings=groupings,
+        skipped=folder.unused(),
         filters=pictures.filters(network),
         groups=pictures.groups(network),
-        training=plots.training(metrics),
+        training=training,
         probes=probes,
         rows=probe.rows,
         curves=plots.precision_recall,

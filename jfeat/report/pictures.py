@@ -6,9 +6,9 @@ from typing import Any
 
 import einops
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from jfeat import storage
+from jfeat import outputs, storage
 from jfeat.arrays import ceil_div
 from jfeat.network import Network
 from jfeat.parallel import hosts
@@ -72,11 +72,13 @@ def png(picture: Any) -> bytes:
     """A Pillow image or a Matplotlib figure as a PNG file's bytes."""
     data = io.BytesIO()
     if isinstance(picture, Image.Image):
-        picture.save(data, "png")
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("Software", outputs.SOFTWARE)
+        picture.save(data, "png", pnginfo=notes)
     else:
-        picture.savefig(data, format="png")
+        picture.savefig(data, format="png", metadata={"Software": outputs.SOFTWARE})
     return data.getvalue()
 
 
 def save(picture: Any, path: storage.PathLike) -> None:
-    hosts.on_first(lambda: storage.write(path, png(picture)))
+    hosts.on_first(lambda: outputs.write(path, png(picture)))

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jfeat import grouping, metrics, storage
+from jfeat import grouping, metrics, outputs, storage
 from jfeat.arrays import ceil_div, even_tile, matmul
-from jfeat.errors import require
+from jfeat.errors import reading, require
 from jfeat.inference import cells
 from jfeat.inference.encoding import seen_by
 from jfeat.monitor import Monitor
@@ -75,20 +75,43 @@ def _score_all(
     return scores.reshape(-1)[: len(members)]
 
 
-def describe(responses: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
-    """For each column: average precision, its 95% interval, and precision at even recalls."""
-    rng, labels = np.random.default_rng(0), np.asarray(labels, bool)
-    classes = [np.flatnonzero(labels), np.flatnonzero(~labels)]
-    drawn = np.concatenate([rng.choice(rows, (len(rows), RESAMPLES)) for rows in classes])
+def _resampled(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[RESAMPLES, groups]: how often each is drawn. Those with positives are drawn apart."""
+    rng, positive = np.random.default_rng(0), np.bincount(groups, labels) > 0
+    drawn = np.zeros((RESAMPLES, len(positive)), np.float32)
+    for kind in (positive, ~positive):
+        if count := int(kind.sum()):
+            drawn[:, kind] = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return drawn
+
+
+def _interval(
+    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, drawn: np.ndarray
+) -> list[float]:
+    """Of average precision, where a patch counts as often as its group is drawn."""
+    order = np.argsort(-scores)
+    ends = np.flatnonzero(np.diff(scores[order], append=np.nan) != 0)  # ties share a threshold
+    groups, labels, found = groups[order], labels[order], []
+    for counts in drawn:
+        weights = counts[groups]
+        seen, hits = (np.cumsum(a, dtype=float)[ends] for a in (weights, weights * labels))
+        found.append(np.diff(hits, prepend=0) @ (hits / seen.clip(1)) / hits[-1])
+    return np.quantile(found, [0.025, 0.975]).tolist()
+
+
+def describe(responses: np.ndarray, patches: ProbeSet) -> list[dict[str, Any]]:
+    """For each column of responses to the reporting half: average precision, its 95% interval,
+    and precision at even recalls."""
+    labels, groups = patches.labels[patches.split == 1], patches.sources(1)
+    drawn = _resampled(labels, groups)
     curves = jax.device_get(metrics.precision_recall(responses, labels))
     described = []
     for i, score in enumerate(np.asarray(metrics.average_precision(responses, labels))):
-        resampled = metrics.average_precision(responses[:, i][drawn], labels[drawn[:, 0]])
         at = np.searchsorted(curves.recall[:, i], np.linspace(0.01, 1, 100) - 1e-6)
         described.append(
             {
                 "average_precision": float(score),
-                "interval": np.quantile(np.asarray(resampled), [0.025, 0.975]).tolist(),
+                "interval": _interval(responses[:, i], labels, groups, drawn),
                 "precision": curves.precision[at, i].astype(float).round(4).tolist(),
             }
         )
@@ -125,7 +148,7 @@ def probe(
         with monitor.stage(f"scoring {name}", len(members)) as tick:
             scores = _score_all(top, seen[0], choosing, members, mesh, tick)
         best = np.lexsort((-scores, sizes < POOLED))[:SHOWN]
-        found = describe(responses_of(top, seen[1], members[best]), reporting)
+        found = describe(responses_of(top, seen[1], members[best]), patches)
         for cell, entry in zip(best.tolist(), found, strict=True):
             own = members[cell, : sizes[cell]]
             entry |= {
@@ -149,7 +172,22 @@ def path_of(run: storage.PathLike, name: str) -> Any:
 
 
 def save(run: storage.PathLike, name: str, result: dict[str, Any]) -> None:
-    hosts.on_first(lambda: storage.write_json(path_of(run, name), result))
+    hosts.on_first(lambda: outputs.write(path_of(run, name), outputs.signed_json(result)))
+
+
+def saved(run: storage.PathLike, network: Network) -> dict[str, dict[str, Any]]:
+    """A run's probes, by name."""
+    found = {}
+    for path in sorted((storage.locate(run) / "probes").glob("[!.]*.json")):
+        with reading(path, "move it away, or probe again"):
+            found[path.stem] = result = storage.read_json(path)
+            summary(result), int(result["patches"])
+            for name, layer in result["layers"].items():
+                for entry in layer["best"]:
+                    if entry["cell"] not in range(len(cells.members_of(network, name))):
+                        raise ValueError("it is of another model")
+                    np.array(entry["precision"], float).reshape(100)
+    return found
 
 
 def rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

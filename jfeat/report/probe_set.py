@@ -3,17 +3,16 @@
 import functools
 import os
 import re
-import zipfile
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jfeat import patches
+from jfeat import patches, storage
 from jfeat.arrays import even_tile
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
-from jfeat.errors import InputError, require
+from jfeat.errors import InputError, reason, require
 from jfeat.inference.encoding import decode_all
 from jfeat.monitor import Monitor
 from jfeat.network import Network
@@ -29,13 +28,22 @@ class ProbeSet(NamedTuple):
     images: np.ndarray  # [n, side, side] or [n, side, side, channels]
     labels: np.ndarray  # [n] bool
     split: np.ndarray  # [n]: 0 to choose on, 1 to report on
+    groups: np.ndarray | None = None  # [n]: the same for patches of one subject or photograph
+
+    def sources(self, half: int) -> np.ndarray:
+        """A half's groups, numbered from 0. Without any, each patch stands alone."""
+        groups = np.arange(len(self.split)) if self.groups is None else self.groups
+        return np.unique(groups[self.split == half], return_inverse=True)[1]
 
     def half(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         return self.images[self.split == number], self.labels[self.split == number]
 
 
-def checked(images: Any, labels: Any, split: Any) -> ProbeSet:
+def checked(images: Any, labels: Any, split: Any, groups: Any = None) -> ProbeSet:
     images, labels, split = map(np.asarray, (images, labels, split))
+    require(images.ndim >= 3 and images.dtype.kind in "biuf", "images must be numbers [n, h, w]")
+    groups = np.arange(len(images)) if groups is None else np.asarray(groups)
+    require(groups.shape == images.shape[:1], "groups must hold a number for each image")
     for name, values in (("labels", labels), ("split", split)):
         require(
             values.shape == images.shape[:1] and np.isin(values, (0, 1)).all(),
@@ -47,17 +55,17 @@ def checked(images: Any, labels: Any, split: Any) -> ProbeSet:
                 (labels[split == half] == label).any(),
                 f"half {half} has no {kind}; give more {kind}",
             )
-    return ProbeSet(images, labels.astype(bool), split)
+    return ProbeSet(images, labels.astype(bool), split, groups)
 
 
 def load(path: str | os.PathLike[str]) -> ProbeSet:
-    """An `.npz` file with the arrays `images`, `labels` and `split`."""
+    """An `.npz` file with the arrays `images`, `labels`, `split` and perhaps `groups`."""
     try:
-        with open(path, "rb") as opened, np.lib.npyio.NpzFile(opened) as file:
-            arrays = [file[name] for name in ProbeSet._fields]
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        with storage.open_file(path) as opened, np.lib.npyio.NpzFile(opened) as file:
+            arrays = [file["images"], file["labels"], file["split"], file.get("groups")]
+    except Exception as error:  # from the zip, a compressor or NumPy
         raise InputError(
-            f"cannot read {path} ({error}); give an .npz with images, labels and split"
+            f"cannot read {path} ({reason(error)}); give an .npz with images, labels and split"
         ) from None
     return checked(*arrays)
 
@@ -77,9 +85,10 @@ class Pictures:
         )
         subjects = subjects if len(folders) >= 10 else np.arange(len(names))
         _, first, copy_of = np.unique(
-            self.store.checksums[self.numbers], return_index=True, return_inverse=True
+            self.store.facts["checksum"][self.numbers], return_index=True, return_inverse=True
         )
-        self.halves = np.unique(subjects[first], return_inverse=True)[1][copy_of] % 2
+        self.subjects = np.unique(subjects[first], return_inverse=True)[1][copy_of]
+        self.halves = self.subjects % 2
 
     def upright(self, which: np.ndarray) -> np.ndarray:
         """Some pictures on equal canvases."""
@@ -136,4 +145,7 @@ def build(
     split = np.concatenate(
         [np.tile(positives.halves, len(boxes)), np.tile(negatives.halves, len(clutter))]
     )
-    return checked(np.concatenate(images), labels, split)
+    groups = np.concatenate(
+        [np.tile(positives.subjects, len(boxes)), np.tile(~negatives.subjects, len(clutter))]
+    )
+    return checked(np.concatenate(images), labels, split, groups)

@@ -7,9 +7,12 @@ and resume on any mesh. docs/model-format.md describes each version.
 
 import contextlib
 import functools
+import json
 import logging
+import re
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +32,7 @@ from jfeat.whitening import Whitener
 
 LATEST = "latest.json"
 VERSION = 3  # the one before went with version 2 of config.json, and has no number of its own
+_OWN = re.compile(r"[0-9a-f]{12}(\.orbax-checkpoint-tmp.*)?")  # names in the folder
 
 Metrics = list[dict[str, Any]]
 
@@ -112,6 +116,28 @@ def _local(folder: epath.Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
+def _checksum(arrays: Arrays, description: dict[str, Any]) -> int:
+    total = zlib.crc32(json.dumps(description).encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(np.ascontiguousarray(arrays[name]).data, total)
+    return total
+
+
+def remove(folder: epath.Path, but: str | None = None) -> None:
+    """Remove checkpoints, and nothing else that someone has put beside them."""
+    if not folder.exists():
+        return
+    if but is None:
+        (folder / LATEST).unlink(missing_ok=True)
+    if not storage.is_remote(folder):
+        storage.remove_drafts(folder / LATEST)
+    for old in folder.iterdir():
+        if old.name != but and _OWN.fullmatch(old.name):
+            old.rmtree()
+    if but is None and folder.exists() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
 def save(folder: epath.Path, arrays: Arrays, description: dict[str, Any]) -> None:
     name = uuid.uuid4().hex[:12]
     with _local(folder) as local, _quiet():
@@ -126,17 +152,22 @@ def save(folder: epath.Path, arrays: Arrays, description: dict[str, Any]) -> Non
         ]
         for file in files if storage.is_remote(folder) else ():
             storage.write(folder / file, (local / file).read_bytes())
-    storage.write_json(folder / LATEST, {"name": name, "files": files, "description": description})
-    for old in folder.iterdir():
-        if old.name not in (name, LATEST):
-            old.rmtree() if old.is_dir() else old.unlink()
+    latest = {"name": name, "files": files, "description": description}
+    storage.write_json(folder / LATEST, latest | {"checksum": _checksum(arrays, description)})
+    remove(folder, but=name)
 
 
 def restore(folder: epath.Path) -> tuple[Arrays, dict[str, Any]] | None:
     if not (folder / LATEST).exists():
         return None
     latest = storage.read_json(folder / LATEST)
+    name, files = latest["name"], latest["files"]
+    if not _OWN.fullmatch(name) or any(not f.startswith(f"{name}/") or ".." in f for f in files):
+        raise ValueError(f"{LATEST} names other files")
     with _local(folder) as local, _quiet():
-        for file in latest["files"] if storage.is_remote(folder) else ():
+        for file in files if storage.is_remote(folder) else ():
             storage.write(local / file, (folder / file).read_bytes())
-        return _checkpointer().restore(local / latest["name"]), latest["description"]
+        found = _checkpointer().restore(local / name), latest["description"]
+    if latest.get("checksum") not in (None, _checksum(*found)):
+        raise ValueError("its checksum is wrong")
+    return found

@@ -1,20 +1,23 @@
 """A run's folder: its settings, metrics, checkpoints and model. Only process 0 touches it."""
 
+import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from jfeat import storage
+from jfeat import locks, storage
 from jfeat.config import Config, LayerConfig
 from jfeat.data.crops import Crops
-from jfeat.errors import require
+from jfeat.errors import reading, require
 from jfeat.network import Network
 from jfeat.parallel import hosts
 from jfeat.runs import checkpoints, model_file
 from jfeat.runs.checkpoints import Metrics, Partial
+from jfeat.runs.settings import layer_sizes
 
 CONFIG, METRICS, SKIPPED, CHECKPOINTS = (
     "config.json",
@@ -23,7 +26,7 @@ CONFIG, METRICS, SKIPPED, CHECKPOINTS = (
     "checkpoints",
 )
 
-VERSION = 2  # of config.json, which had no number at first
+VERSION = 3  # of config.json; docs/model-format.md describes each
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
@@ -38,9 +41,40 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
         yield f"{name} is {old}, not {new}"
 
 
+def _config(about: dict[str, Any]) -> Config:
+    saved = about["config"]
+    layers = tuple(LayerConfig(**layer) for layer in saved["layers"])
+    return Config(**saved | {"layers": layers, "thumbnail": tuple(saved["thumbnail"])})
+
+
+def _check_about(about: dict[str, Any]) -> None:
+    require(about.get("version", 1) <= VERSION, "a later jfeat wrote it; upgrade jfeat")
+    layer_sizes(_config(about))
+    data, _ = about["data"], about["reused"]
+    kinds = [type(data[name]) for name in ("images", "checksum", "sources")]
+    if kinds != [int, str, list] or not all(isinstance(name, str) for name in data["sources"]):
+        raise ValueError("its data is not as jfeat writes it")
+
+
+def _check_state(config: Config, below: Network, partial: Partial | None, metrics: Metrics) -> None:
+    """That a checkpoint is of a run with these settings."""
+    found = [(layer.whitener, layer.filters) for layer in below.layers] + (
+        [partial[:2]] if partial else []
+    )
+    fits = 0 < len(found) <= len(config.layers) and {"layer", "stage"} <= metrics[-1].keys()
+    for (whitener, filters), layer, (_, d, m) in zip(
+        found, config.layers, layer_sizes(config), strict=False
+    ):
+        fits &= [a.shape for a in whitener] == [(d,), (d, m), (m, d)]
+        fits &= filters is None or filters.shape == (layer.cells, m)
+    if not fits or (partial and partial.iterations not in range(layer.iterations + 1)):
+        raise ValueError("it is of a run with other settings")
+
+
 class Run:
     def __init__(self, path: storage.PathLike, *, tensorboard: bool = False) -> None:
         self.path, self._tensorboard = storage.locate(path), tensorboard
+        self._still_owned: Callable[[], None] = lambda: None
 
     def _has(self, name: str) -> bool:
         return hosts.on_first((self.path / name).exists)
@@ -52,20 +86,52 @@ class Run:
     def about(self) -> dict[str, Any]:
         """The contents of config.json."""
         require(self._has(CONFIG), f"{self.path} is not a run: it has no {CONFIG}")
-        return hosts.on_first(lambda: storage.read_json(self.path / CONFIG))
+
+        def read() -> dict[str, Any]:
+            with reading(self.path / CONFIG, "restore it, or choose another folder"):
+                about = storage.read_json(self.path / CONFIG)
+                _check_about(about)
+            return about
+
+        return hosts.on_first(read)
 
     def config(self) -> Config:
-        saved = self.about()["config"]
-        layers = tuple(LayerConfig(**layer) for layer in saved["layers"])
-        return Config(**saved | {"layers": layers, "thumbnail": tuple(saved["thumbnail"])})
+        return _config(self.about())
 
     def metrics(self) -> Metrics:
-        if not self._has(METRICS):
-            return []
-        return [
-            json.loads(line)
-            for line in hosts.on_first((self.path / METRICS).read_text).splitlines()
-        ]
+        def read() -> Metrics:
+            with reading(self.path / METRICS, "delete it to do without the training curves"):
+                lines = (self.path / METRICS).read_bytes().splitlines()
+                return [
+                    {"stage": line["stage"], **line}
+                    for line in map(json.loads, filter(bytes.strip, lines))
+                ]
+
+        return hosts.on_first(read) if self._has(METRICS) else []
+
+    def unused(self) -> dict[str, str]:
+        """What the run did not learn from, and why."""
+
+        def read() -> dict[str, str]:
+            with reading(self.path / SKIPPED, "delete it to do without that list"):
+                return dict(storage.read_json(self.path / SKIPPED).items())
+
+        return hosts.on_first(read) if self._has(SKIPPED) else {}
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """Be the folder's one writer. A finished run needs none, and may be read-only."""
+        if self.finished:
+            yield
+            return
+        hosts.on_first(lambda: storage.check_writable(self.path))
+        refusal = f"another jfeat is training in {self.path}; wait for it, or choose a new --out"
+        with hosts.entered_on_first(locks.owning(self.path / CONFIG, refusal)) as still_owned:
+            self._still_owned = still_owned or self._still_owned
+            for name in (CONFIG, METRICS, SKIPPED, model_file.NAME):
+                if hosts.is_first() and not storage.is_remote(self.path):
+                    storage.remove_drafts(self.path / name)
+            yield
 
     def _refuse(self, differences: list[str]) -> None:
         require(
@@ -74,7 +140,7 @@ class Run:
         )
 
     def check(self, config: Config, reused: dict[str, Any] | None) -> None:
-        """Refuse a folder that cannot be written or that holds something else."""
+        """Refuse a folder that holds something else."""
         if self._has(CONFIG):
             about, settings = self.about(), json.loads(json.dumps(dataclasses.asdict(config)))
             self._refuse(list(_differences(about["config"], settings)))
@@ -82,18 +148,17 @@ class Run:
             return
         for name in (model_file.NAME, METRICS, SKIPPED, CHECKPOINTS):
             self._refuse([f"it has {name} but no {CONFIG}"] if self._has(name) else [])
-        hosts.on_first(lambda: storage.check_writable(self.path))
 
     def claim(self, config: Config, reused: dict[str, Any] | None, crops: Crops) -> None:
         """Record what the run learns from, or check that it is what it learned from before."""
-        data = {"images": crops.usable, "checksum": crops.checksum, "sources": crops.manifest.specs}
         if self._has(CONFIG):
-            old = self.about()["data"]
-            differ = (
-                f"it learned from other images ({old['images']} of them; these are {crops.usable})"
-            )
-            self._refuse([differ] if old["checksum"] != crops.checksum else [])
-            return
+            return self._check_images(crops)
+        data = {
+            "images": crops.usable,
+            "checksum": crops.checksum,
+            "sources": crops.manifest.specs,
+            "account": [str(crops.account), *crops.account.notes],
+        }
         about = {
             "version": VERSION,
             "config": dataclasses.asdict(config),
@@ -104,9 +169,23 @@ class Run:
 
         def write() -> None:
             storage.write_json(self.path / CONFIG, about)
-            storage.write_json(self.path / SKIPPED, dict(crops.faults))
+            storage.write_json(self.path / SKIPPED, dict(sorted(crops.account.unused.items())))
 
         hosts.on_first(write)
+
+    def _check_images(self, crops: Crops) -> None:
+        about, usable = self.about(), crops.usable
+        if about["data"]["checksum"] != crops.checksum:  # one may be readable only now
+            crops.leave_out(self.unused())
+        why = (
+            f"it learned from other images ({about['data']['images']} of them; these are {usable})"
+        )
+        if about.get("version", 1) < 3:
+            why += (
+                ". If the files are the same, this jfeat reads them better than the one that began "
+                "the run (see the changelog), and only that one can finish it"
+            )
+        self._refuse([why] if about["data"]["checksum"] != crops.checksum else [])
 
     def _write_metrics(self, metrics: Metrics) -> None:
         storage.write(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
@@ -136,24 +215,36 @@ class Run:
 
     def save(self, below: Network, partial: Partial | None, metrics: Metrics) -> None:
         """Checkpoint the finished layers and the state of the next, then `log`."""
-        folder = self.path / CHECKPOINTS
-        hosts.on_first(
-            lambda: checkpoints.save(folder, *checkpoints.flatten(below, partial, metrics))
-        )
+
+        def write() -> None:
+            self._still_owned()
+            checkpoints.save(self.path / CHECKPOINTS, *checkpoints.flatten(below, partial, metrics))
+
+        hosts.on_first(write)
         self.log(metrics)
 
     def restore(self) -> tuple[Network, Partial | None, Metrics] | None:
-        def read() -> bytes | None:
-            found = checkpoints.restore(self.path / CHECKPOINTS)
-            return found and model_file.pack(*found)
+        folder = self.path / CHECKPOINTS
+        damage = functools.partial(reading, folder, "delete that folder to train from the start")
 
-        data = hosts.on_first(read)
-        return None if data is None else checkpoints.unflatten(*model_file.unpack(data))
+        def read() -> bytes | None:
+            with damage():
+                found = checkpoints.restore(folder)
+                return found and model_file.pack(*found)
+
+        if (data := hosts.on_first(read)) is None:
+            return None
+        config = self.config()
+        with damage():
+            state = checkpoints.unflatten(*model_file.unpack(data))
+            _check_state(config, *state)
+        return state
 
     def finish(self, network: Network, metrics: Metrics) -> None:
         def write() -> None:
+            self._still_owned()
             self._write_metrics(metrics)
             model_file.save(network, self.path)
-            (self.path / CHECKPOINTS).rmtree(missing_ok=True)
+            checkpoints.remove(self.path / CHECKPOINTS)
 
         hosts.on_first(write)

@@ -5,13 +5,14 @@ docs/model-format.md describes the format. Every released version must keep load
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from jfeat import storage
-from jfeat.errors import InputError, require
+from jfeat import outputs, patches, storage
+from jfeat.errors import InputError, reading, require
 from jfeat.grouping import Groups
 from jfeat.network import Field, Network, make_layer
 from jfeat.parallel import hosts
@@ -44,6 +45,33 @@ def flatten(network: Network) -> tuple[Arrays, dict[str, Any]]:
     }
 
 
+def _sound(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _check(own: Arrays, field: Field, side: int, channels: int) -> None:
+    """That one layer's arrays fit each other and the map below them."""
+    sizes = field.size, field.stride, side, channels
+    _sound(all(type(size) is int and 0 < size < 2**16 for size in sizes), "a size is wrong")
+    _sound(field.size <= side, "a patch is larger than its input")
+    _sound(0 <= field.eps < math.inf and 0 < field.power < math.inf, "eps or power is wrong")
+    d, (k, m), members = field.size**2 * channels, own["filters"].shape, own["members"]
+    for name, shape in {
+        "mean": (d,),
+        "matrix": (d, m),
+        "inverse": (m, d),
+        "filters": (k, m),
+    }.items():
+        a = own[name]
+        _sound(a.shape == shape and a.size, f"{name} has shape {a.shape}, not {shape}")
+        _sound(a.dtype.kind == "f" and np.isfinite(a).all(), f"{name} is not all finite floats")
+    _sound(members.dtype.kind == "i" and members.ndim == 2 and members.size, "members is no table")
+    _sound(members.min() >= -1 and members.max() < k, "a group's members are out of range")
+    used = members >= 0
+    _sound(used[:, 0].all() and (used[:, :-1] >= used[:, 1:]).all(), "a group has gaps")
+
+
 def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
     require(
         description["version"] <= VERSION,
@@ -51,6 +79,7 @@ def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
         "upgrade jfeat",
     )
     network = Network(crop=description["crop"], channels=description["channels"])
+    side, channels = network.crop, network.channels
     for number, layer in enumerate(description["layers"], 1):
         own: dict[str, Any] = {
             name: arrays[f"layer{number}.{name}"]
@@ -58,6 +87,9 @@ def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
         }
         groups = Groups(own["members"], np.zeros(len(own["members"]), bool), len(own["filters"]))  # type: ignore[arg-type]
         field = Field(**{name: value for name, value in layer.items() if name != "activation"})
+        _check(own, field, side, channels)
+        side = patches.positions(side, size=field.size, stride=field.stride)
+        channels = len(own["members"])
         whitener = Whitener(*(own[name] for name in Whitener._fields))
         network = network.stack(
             make_layer(field, whitener, own["filters"], groups, activation=layer["activation"])
@@ -85,7 +117,7 @@ def _file(path: storage.PathLike) -> Any:
 
 def save(network: Network, path: storage.PathLike) -> None:
     """Write a network into a run folder, or to a `.safetensors` file."""
-    storage.write(_file(path), pack(*flatten(network)))
+    outputs.write(_file(path), pack(*flatten(network)))
 
 
 def _read(path: storage.PathLike) -> bytes:
@@ -98,17 +130,12 @@ def _read(path: storage.PathLike) -> bytes:
             else "give the folder of a finished run"
         )
         raise InputError(f"there is no model in {path}; {remedy}")
-    return file.read_bytes()
+    with reading(file, "copy it again"), storage.open_file(file) as opened:
+        return opened.read()
 
 
 def load(path: storage.PathLike) -> Network:
     """The network in a run folder or a `.safetensors` file. No code in the file is run."""
     data = hosts.on_first(lambda: _read(path))
-    try:
+    with reading(_file(path), "copy it again"):
         return unflatten(*unpack(data))
-    except InputError as error:
-        raise InputError(f"cannot load {path}: {error}") from None
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{_file(path)} is damaged or not a jfeat model ({error!r}); copy it again"
-        ) from None

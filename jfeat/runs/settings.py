@@ -1,8 +1,10 @@
 """What a config implies for each layer's sizes, and whether it can work."""
 
-import dataclasses
 import math
+import numbers
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import numpy as np
 
 from jfeat import patches, whitening
 from jfeat.config import Config, LayerConfig
@@ -24,19 +26,37 @@ class Sizes(NamedTuple):
     m: int  # values once it is whitened
 
 
+def _is_a(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if get_origin(kind) is tuple:
+        pair = isinstance(value, tuple | list) and len(value) == 2
+        return pair and all(_is_a(side, int) for side in value)
+    kinds = {int: numbers.Integral, float: numbers.Real, bool: bool | np.bool_ | int}
+    return any(isinstance(value, kinds.get(one, one)) for one in get_args(kind) or [kind])
+
+
+def _check_types(settings: Config | LayerConfig) -> None:
+    for name, kind in get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        if name != "layers" and not _is_a(value, kind):
+            wanted = {
+                float: "a number",
+                bool: "true or false",
+                tuple[int, int]: "two whole numbers",
+            }
+            remedy = f"give {wanted.get(float if kind == float | None else kind, 'a whole number')}"
+            remedy = f"choose from {get_args(kind)}" if get_origin(kind) is Literal else remedy
+            raise InputError(f"{name} is {value!r}; {remedy}")
+
+
 def _check_values(layer: LayerConfig) -> None:
-    hints = get_type_hints(LayerConfig)
-    for name, value in dataclasses.asdict(layer).items():
-        kind: Any = hints[name]
-        if get_origin(kind) is Literal:
-            require(value in get_args(kind), f"{name} is {value!r}; choose from {get_args(kind)}")
-        elif value is not None and name in _AT_LEAST:
-            whole = int in (kind, *get_args(kind))
-            require(not whole or isinstance(value, int), f"{name} is {value}; give a whole number")
-            require(
-                _AT_LEAST[name] <= value < math.inf,
-                f"{name} is {value}; choose {_AT_LEAST[name]} or more",
-            )
+    _check_types(layer)
+    for name, least in _AT_LEAST.items():
+        value = getattr(layer, name)
+        require(
+            value is None or least <= value < math.inf, f"{name} is {value}; choose {least} or more"
+        )
     require(0 < layer.power <= 4, f"power is {layer.power}; choose one above 0 and up to 4")
     require(0 <= layer.overlap <= 1, f"overlap is {layer.overlap}; choose 0 to 1")
     require(layer.tau_quantile <= 1, f"tau_quantile is {layer.tau_quantile}; choose 0 to 1")
@@ -46,15 +66,24 @@ def _check_values(layer: LayerConfig) -> None:
     )
 
 
-def layer_sizes(config: Config) -> list[Sizes]:
-    """Each layer's sizes, or an error that names the setting at fault."""
-    require(config.layers, "there are no layers; give at least one")
+def check_images(config: Config) -> None:
+    """The settings that decide the crops."""
+    _check_types(config)
     require(0 <= config.seed < 2**32, f"seed is {config.seed}; choose 0 to {2**32 - 1}")
-    require(config.frame_rate > 0, f"frame_rate is {config.frame_rate}; choose a positive one")
+    require(
+        0 < config.frame_rate < math.inf,
+        f"frame_rate is {config.frame_rate}; choose a positive one",
+    )
     require(
         1 <= config.crop <= min(config.thumbnail),
         f"crop is {config.crop}; choose 1 to {min(config.thumbnail)}, or a larger thumbnail",
     )
+
+
+def layer_sizes(config: Config) -> list[Sizes]:
+    """Each layer's sizes, or an error that names the setting at fault."""
+    require(config.layers, "there are no layers; give at least one")
+    check_images(config)
     side, channels, sizes = config.crop, config.channels, []
     for index, layer in enumerate(config.layers):
         try:

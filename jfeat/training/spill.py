@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jfeat import cache
 from jfeat.data.rows import Batch
 from jfeat.parallel import mesh as meshes
-from jfeat.storage import cache_folder
 
 
 class Spill:
@@ -22,9 +22,9 @@ class Spill:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._shards = mesh, meshes.local_shards(mesh)
-        self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=cache.folder())  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._room = shutil.disk_usage(cache_folder()).free // (2 * jax.process_count())
+        self._room = shutil.disk_usage(cache.folder()).free // (2 * jax.process_count())
         self._held: dict[int, np.dtype[Any]] = {}
 
     def put(self, slot: int, batch: Batch) -> None:

@@ -92,10 +92,11 @@ def train(
     if reuse is not None:
         network, reused = _reusable(reuse, config)
     run = None if out is None else Run(out, tensorboard=tensorboard)
-    if run:
-        run.check(config, reused)
 
     with contextlib.ExitStack() as stack:
+        if run:
+            stack.enter_context(run.owned())
+            run.check(config, reused)
         monitor = Monitor(progress and hosts.is_first(), stack.enter_context(hosts.watchdog()))
         began = time.perf_counter()
         crops = Crops(sources, config, mesh, monitor)

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from jfeat import InputError
 from jfeat.data import read_image
@@ -61,6 +61,15 @@ def test_hidden_pixels_stay_hidden(tmp_path):
     np.testing.assert_array_equal(a, b)
 
 
+def test_pillows_own_limits_are_left_as_they_were(tmp_path, monkeypatch):
+    assert Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)  # as if this were a very large photo
+    image = Image.fromarray(UPRIGHT)
+    np.testing.assert_allclose(saved(image, tmp_path / "a.jpg"), UPRIGHT, atol=12)
+    assert (saved(image, tmp_path / "a.png", icc_profile=bytes(2**21)) == UPRIGHT).all()
+    assert (Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK) == (100, 2**20)
+
+
 def test_a_huge_image_is_refused_from_its_header(tmp_path):
     def chunk(kind, data):
         return (
@@ -74,19 +83,19 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "shape", "grew"),
+    ("size", "shape"),
     [
-        ((640, 480), (96, 128), False),
-        ((300, 900), (128, 43), False),
-        ((28, 28), (32, 32), True),
-        ((2000, 100), (32, 128), False),
+        ((640, 480), (96, 128)),
+        ((300, 900), (128, 43)),
+        ((28, 28), (32, 32)),
+        ((2000, 100), (32, 128)),
     ],
 )
-def test_thumbnails_keep_their_proportions(size, shape, grew):
+def test_thumbnails_keep_their_proportions(size, shape):
     data = io.BytesIO()
     scene(0, *size).save(data, "jpeg")
-    pixels, enlarged = thumbnail(data.getvalue(), GEOMETRY)
-    assert (pixels.shape, enlarged) == (shape, grew)
+    pixels, sides, _ = thumbnail(data.getvalue(), GEOMETRY)
+    assert (pixels.shape, sides) == (shape, tuple(sorted(size)))
 
 
 def test_draft_decoding_matches_a_plain_resize():

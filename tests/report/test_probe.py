@@ -49,12 +49,30 @@ def test_a_built_set_keeps_copies_and_subjects_in_one_half(network, tmp_path):
     assert (built.labels.sum(), len(built.labels)) == (3 * 24, 3 * 24 + 14 * 7)
     assert (built.split[built.labels].reshape(3, 12, 2) == (np.arange(12) % 2)[None, :, None]).all()
     assert (built.split[~built.labels].reshape(14, 7) == [[0, 0, 1, 0, 1, 0, 1]]).all()
+    assert [len(set(built.groups[built.labels == kind])) for kind in (1, 0)] == [12, 6]
     expected = Image.fromarray(rings(1)[0]).resize(
         (32, 32), Image.BILINEAR, (11.52, 11.52, 52.48, 52.48)
     )
     np.testing.assert_allclose(
         built.images[built.labels][:2, ..., 0].astype(int)[0], expected, atol=1
     )
+
+
+def test_copies_of_a_patch_do_not_narrow_its_interval():
+    labels = np.arange(300) < 60
+    scores = np.round(normal(300, 1) + labels[:, None], 1)  # with ties
+
+    def interval(copies, groups):
+        at = np.tile(np.arange(300), copies)
+        patches = probe_set.ProbeSet(None, labels[at], np.ones(len(at)), at if groups else None)
+        return probe.describe(scores[at], patches)[0]["interval"]
+
+    rng = np.random.default_rng(1)
+    drawn = np.hstack([rng.choice(60, (500, 60)), 60 + rng.choice(240, (500, 240))])
+    expected = [average_precision_score(labels[at], scores[at, 0]) for at in drawn]
+    np.testing.assert_allclose(interval(1, False), np.quantile(expected, [0.025, 0.975]), atol=0.03)
+    np.testing.assert_allclose(interval(9, True), interval(1, False))
+    assert np.ptp(interval(9, False)) < np.ptp(interval(9, True)) / 2
 
 
 def test_a_set_without_positives_is_refused():
@@ -132,6 +150,7 @@ def test_the_report_stands_alone_and_shows_names_as_text(network, run, tmp_path)
     plain = Page(page.write_report(out, tmp_path / "<b>x&y.jpg", crops=200))
     assert "<b>x&y.jpg" in plain.text
     assert "Figure 4" not in plain.text
+    assert "Its sources: 40 images." in plain.text
     assert not plain.tags & {"b", "script", "link"}
     probe.save(
         out,

@@ -108,10 +108,7 @@ def test_two_processes_share_three_files_of_which_one_is_unreadable(tmp_path):
         )
     )
     assert output.count("001.png") == 1
-    assert sorted(len(np.load(path)) for path in tmp_path.glob("cache/thumbnails/*/table.npy")) == [
-        2,
-        2,
-    ]
+    assert [len(np.load(p)["facts"]) for p in tmp_path.glob("cache/thumbnails/*/*.npz")] == [2, 2]
     jfeat.train(folder, support.TINY, out=tmp_path / "one", mesh="1x1", progress=False)
     np.testing.assert_allclose(
         objectives(tmp_path / "two")[:3], objectives(tmp_path / "one")[:3], rtol=1e-3

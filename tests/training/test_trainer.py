@@ -3,12 +3,10 @@ import json
 import shutil
 import tarfile
 
-import fsspec
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from fsspec.implementations.memory import MemoryFileSystem
 
 import jfeat
 from jfeat import InputError
@@ -19,27 +17,16 @@ from jfeat.training import trainer
 
 import reference
 import support
-from support import TINY, assert_same, four_devices, objectives, scenes
-
-
-def train(sources, config=TINY, **options):
-    return jfeat.train(sources, config, **{"mesh": "1x1", "progress": False} | options)
-
-
-class CrashError(Exception):
-    pass
-
-
-def crash_after(monkeypatch, checkpoints):
-    save, left = Run.save, iter(range(checkpoints - 1))
-
-    def save_then_crash(*arguments):
-        save(*arguments)
-        if next(left, None) is None:
-            monkeypatch.setattr(Run, "save", save)
-            raise CrashError
-
-    monkeypatch.setattr(Run, "save", save_then_crash)
+from support import (
+    TINY,
+    CrashError,
+    assert_same,
+    crash_after,
+    four_devices,
+    objectives,
+    scenes,
+    train,
+)
 
 
 def test_the_run_folder(run):
@@ -182,7 +169,7 @@ def test_three_layers_in_colour_from_small_images(caplog):
         layers=(dataclasses.replace(small, size=4, whiten="zca"), small, small),
     )
     network = train(images, config)
-    assert "30 images are smaller than a 16-pixel crop and were scaled up" in caplog.text
+    assert "30 images smaller than a 16-pixel crop, and scaled up" in caplog.text
     assert "complex3: only 0 of 4 groups formed" in caplog.text
     inputs = np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0)))
     np.testing.assert_allclose(
@@ -229,27 +216,9 @@ def test_sources_with_nothing_to_learn_from(tmp_path, folder):
         train(np.full((3, 40, 40), 7, np.uint8))
 
 
-class Bucket(MemoryFileSystem):
-    """A stand-in for Cloud Storage."""
-
-    protocol = ("gs", "gcs")
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(str(path).removeprefix("gs://"))
-
-    def ls(self, path, detail=False, **options):
-        return super().ls(path, detail, **options)
-
-    def info(self, path, **options):
-        return super().info(path, **options) | {"mtime": 1}
-
-
-def test_sources_and_runs_in_an_object_store(folder, run, monkeypatch):
-    for protocol in Bucket.protocol:
-        fsspec.register_implementation(protocol, Bucket, clobber=True)
+def test_sources_and_runs_in_an_object_store(folder, run, monkeypatch, bucket):
     with (
-        Bucket().open("gs://bucket/a.tar", "wb") as file,
+        bucket.open("gs://bucket/a.tar", "wb") as file,
         tarfile.open(fileobj=file, mode="w") as archive,
     ):
         archive.add(folder, "images")
@@ -258,3 +227,8 @@ def test_sources_and_runs_in_an_object_store(folder, run, monkeypatch):
         train("gs://bucket/a.tar", out="gs://bucket/run")
     train("gs://bucket/a.tar", out="gs://bucket/run")
     assert_same(jfeat.load("gs://bucket/run"), jfeat.load(run))
+    bucket.put(f"{folder}/", "gs://bucket/loose/", recursive=True)
+    bucket.pipe("gs://bucket/loose/a.cr2", b"")
+    crops = jfeat.Crops("gs://bucket/loose/")
+    assert str(crops.account) == "40 images; 1 file not used (.cr2)"
+    assert crops.checksum == jfeat.Crops(folder).checksum

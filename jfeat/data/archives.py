@@ -1,0 +1,230 @@
+"""Tars, zips and compressed files, each as members that can be listed and opened."""
+
+import abc
+import contextlib
+import functools
+import importlib
+import io
+import posixpath
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, cast
+
+from jfeat import cache
+from jfeat.errors import InputError, reason, require
+
+COMPRESSORS = ("gzip", "bz2", "lzma")  # as `kinds.sniff` and the standard library name them
+EXPANSION, GRACE = 100, 2**28  # a file may unpack to this many times its size, and these bytes
+MEMBER = 4096  # bytes that a member counts for at least
+
+
+class Excess(Exception):
+    """An archive unpacks to more than its `Allowance`."""
+
+
+class Allowance:
+    """What one file may unpack to, with all the archives inside it."""
+
+    def __init__(self, size: int) -> None:
+        self._most = self._left = GRACE + EXPANSION * size
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise Excess(
+                f"it unpacks to more than {self._most / 1e6:,.0f} MB, the limit for a file of its "
+                "size; if you trust it, unpack it first"
+            )
+
+
+class Member(NamedTuple):
+    name: str  # within the archive
+    key: Any = None  # members are read in the order of their keys
+    size: int = 0
+    fault: str | None = None
+    is_part: bool = False  # a damaged stretch, and no file
+
+
+class Archive(abc.ABC):
+    @abc.abstractmethod
+    def members(self, allowance: Allowance) -> Iterator[Member]: ...
+
+    @abc.abstractmethod
+    def open(self, key: Any) -> IO[bytes]: ...
+
+
+class _Slice(io.RawIOBase):
+    def __init__(self, file: IO[bytes], start: int, size: int, seeks: bool) -> None:
+        self._file, self._start, self._size, self._at, self._seeks = file, start, size, 0, seeks
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._seeks
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(self._size - self._at, 0)
+        self._file.seek(self._start + self._at)
+        data = self._file.read(left if size is None or size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+
+@contextlib.contextmanager
+def spooled(stream: IO[bytes], head: bytes = b"") -> Iterator[IO[bytes]]:
+    """A copy of what is left of a stream, behind what was read from it."""
+    with tempfile.SpooledTemporaryFile(2**25, dir=cache.folder()) as file:
+        file.write(head)
+        shutil.copyfileobj(stream, file)
+        file.seek(0)
+        yield file
+
+
+@contextlib.contextmanager
+def seekable(stream: IO[bytes], head: bytes = b"") -> Iterator[IO[bytes]]:
+    """A member from its start. Going back in a compressed one would unpack everything again."""
+    if isinstance(stream, _Slice) and stream.seekable():
+        stream.seek(0)
+        yield stream
+    else:
+        with spooled(stream, head) as file:
+            yield file
+
+
+def unpacked(file: IO[bytes], compressor: str) -> IO[bytes]:
+    file.seek(0)
+    return importlib.import_module(compressor).open(file)
+
+
+class Packed(Archive):
+    """A compressed file, as an archive of one."""
+
+    def __init__(self, file: IO[bytes], compressor: str, name: str) -> None:
+        self._open, self._name = functools.partial(unpacked, file, compressor), name
+
+    def members(self, allowance: Allowance) -> Iterator[Member]:
+        with self._open() as stream:
+            while piece := stream.read(2**20):
+                allowance.spend(len(piece))
+            size = stream.tell()
+        yield Member(self._name, 0, size)
+
+    def open(self, key: Any) -> IO[bytes]:
+        return self._open()
+
+
+class Zip(Archive):
+    def __init__(self, file: IO[bytes]) -> None:
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            raise InputError(f"the zip is cut or damaged ({error}); copy it again") from None
+        self._members = sorted(self._zip.infolist(), key=lambda member: member.header_offset)
+
+    def members(self, allowance: Allowance) -> Iterator[Member]:
+        allowance.spend(sum(member.file_size + MEMBER for member in self._members))
+        for key, member in enumerate(self._members):
+            if not (name := member.filename.replace("\\", "/")).endswith("/"):
+                fault = "it is encrypted; unpack the zip first" if member.flag_bits & 1 else None
+                yield Member(name, key, member.file_size, fault)
+
+    def open(self, key: Any) -> IO[bytes]:
+        return self._zip.open(self._members[key])
+
+
+class Tar(Archive):
+    """It is read past end marks, which `cat` leaves between tars, and past damage."""
+
+    def __init__(self, file: IO[bytes], compressor: str | None = None) -> None:
+        self._file, self._seeks = unpacked(file, compressor) if compressor else file, not compressor
+
+    def open(self, key: Any) -> IO[bytes]:
+        return cast(IO[bytes], _Slice(self._file, key[0], key[1], self._seeks))
+
+    def _headers(self, allowance: Allowance, damage: dict[int, str]) -> Iterator[tarfile.TarInfo]:
+        before, at = "start", 0  # what the last block was, and where
+
+        class Header(tarfile.TarInfo):
+            """`tarfile` passes over bad blocks in silence, so each is noted here."""
+
+            @classmethod
+            def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+                nonlocal before, at
+                allowance.spend(MEMBER)
+                at = archive.offset
+                try:
+                    found, before = super().fromtarfile(archive), "member"
+                    return found
+                except tarfile.HeaderError as error:
+                    now = type(error).__name__
+                    if now == "EmptyHeaderError" and before == "member":
+                        damage[at] = "the tar ends without its end mark, so it may be cut"
+                    elif now not in ("EmptyHeaderError", "EOFHeaderError") and now != before:
+                        damage[at] = f"the tar is damaged here ({error})"
+                    before = before if before == "InvalidHeaderError" else now
+                    raise
+
+            def _proc_member(self, archive: tarfile.TarFile) -> Any:
+                most = 2**20 if self.type in b"xgXLK" else 2**62  # these are read into memory
+                require(0 <= self.size <= most, "a header is too long")
+                return super()._proc_member(archive)  # type: ignore[misc]
+
+        try:
+            self._file.seek(0)
+            archive = tarfile.TarFile(fileobj=self._file, tarinfo=Header, ignore_zeros=True)
+            while (member := archive.next()) is not None:
+                archive.members.clear()  # type: ignore[attr-defined]  # else it keeps every header
+                require(
+                    archive.offset >= member.offset_data and member.size >= 0, "a size is wrong"
+                )
+                allowance.spend(member.size)
+                yield member
+        except Excess:
+            raise
+        except Exception as error:  # each compressor has its own
+            damage[at] = f"the tar breaks off here ({reason(error)})"
+
+    def members(self, allowance: Allowance) -> Iterator[Member]:
+        damage: dict[int, str] = {}
+        held: dict[str, Member | str | None] = {}  # by name: a file, a link's target, or a folder
+        links: list[tuple[str, Member | str | None]] = []
+        for member in self._headers(allowance, damage):
+            name, path = member.name.removeprefix("./"), posixpath.normpath(member.name)
+            if member.isfile() and not member.issparse():
+                held[path] = found = Member(name, (member.offset_data, member.size), member.size)
+                yield found
+            elif member.islnk() or member.issym():
+                start = posixpath.dirname(path) if member.issym() else ""
+                target = posixpath.normpath(posixpath.join(start, member.linkname))
+                held[path] = held.get(target, target) if member.islnk() else target
+                links.append((name, held[path]))
+            elif member.isdir():
+                held[path] = None
+            else:
+                yield Member(name, fault="it is a pipe, a device or sparse; pack an ordinary file")
+        linked = []
+        for name, leads in links:
+            for _ in range(8):
+                leads = held.get(leads, leads) if isinstance(leads, str) else leads
+            if isinstance(leads, Member):
+                allowance.spend(leads.size)
+                linked.append(leads._replace(name=name))
+            elif leads is not None:  # a folder's files are listed under their own names
+                yield Member(name, fault="it links to nothing in the tar; pack with --dereference")
+        yield from sorted(linked, key=lambda member: member.key)
+        for at, why in damage.items():
+            yield Member(f"[from byte {at:,}]", fault=f"{why}; copy it again", is_part=True)
