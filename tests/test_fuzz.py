@@ -6,6 +6,7 @@ FUZZ_SECONDS (for each reader) and FUZZ_SEED ask for more.
 import gzip
 import json
 import os
+import re
 import resource
 import shutil
 import sys
@@ -88,7 +89,7 @@ def configs(folder, rng):
         changed if rng.random() < 0.8 else bytes_changed(data, rng)
     )
     layer_sizes(Run(folder).config())
-    Run(folder).check(jfeat.Config(), None)
+    Run(folder).check(Run(folder).config(), None)
 
 
 def checkpoints(folder, rng):
@@ -141,7 +142,7 @@ def test_a_reader(reader):
     seconds, seed = int(os.environ.get("FUZZ_SECONDS", "30")), os.environ.get("FUZZ_SEED", "0")
     output = finish(start(sys.executable, __file__, reader, seconds, seed), timeout=seconds + 200)
     print(output[-200:])
-    assert json.loads(output.splitlines()[-1])["refused"]
+    assert all(json.loads(re.search(r'^{"read.*', output, re.M)[0]).values())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import importlib
 import io
 import posixpath
 import shutil
+import struct
 import tarfile
 import tempfile
 import zipfile
@@ -128,22 +129,31 @@ class Packed(Archive):
 
 
 class Zip(Archive):
+    """A member's key says all that it takes to read it, so only listing parses the directory."""
+
     def __init__(self, file: IO[bytes]) -> None:
-        try:
-            self._zip = zipfile.ZipFile(file)
-        except zipfile.BadZipFile as error:
-            raise InputError(f"the zip is cut or damaged ({error}); copy it again") from None
-        self._members = sorted(self._zip.infolist(), key=lambda member: member.header_offset)
+        self._file = file
 
     def members(self, allowance: Allowance) -> Iterator[Member]:
-        allowance.spend(sum(member.file_size + MEMBER for member in self._members))
-        for key, member in enumerate(self._members):
-            if not (name := member.filename.replace("\\", "/")).endswith("/"):
-                fault = "it is encrypted; unpack the zip first" if member.flag_bits & 1 else None
-                yield Member(name, key, member.file_size, fault)
+        try:
+            listed = zipfile.ZipFile(self._file).infolist()
+        except zipfile.BadZipFile as error:
+            raise InputError(f"the zip is cut or damaged ({error}); copy it again") from None
+        allowance.spend(sum(member.file_size + MEMBER for member in listed))
+        for m in sorted(listed, key=lambda member: member.header_offset):
+            if not (name := m.filename.replace("\\", "/")).endswith("/"):
+                key = m.header_offset, m.compress_size, m.file_size, m.compress_type, m.CRC
+                fault = "it is encrypted; unpack the zip first" if m.flag_bits & 1 else None
+                yield Member(name, key, m.file_size, fault)
 
     def open(self, key: Any) -> IO[bytes]:
-        return self._zip.open(self._members[key])
+        m = zipfile.ZipInfo("its contents")
+        start, m.compress_size, m.file_size, m.compress_type, m.CRC = key
+        self._file.seek(start)
+        magic, *lengths = struct.unpack("<4s22xHH", self._file.read(30))  # of a name and extras
+        require(magic == b"PK\x03\x04", "the zip is damaged here; copy it again")
+        stored: Any = _Slice(self._file, start + 30 + sum(lengths), m.compress_size, False)
+        return cast(IO[bytes], zipfile.ZipExtFile(stored, "r", m))
 
 
 class Tar(Archive):

@@ -1,21 +1,19 @@
 """One walk through folders, archives, arrays, TIFFs and videos, however they lie in each other."""
 
-import bisect
 import collections
 import functools
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from PIL import Image
 
 from jfeat import outputs
-from jfeat.data import archives, images, indexed, kinds, npy, pixels, video
+from jfeat.data import archives, images, indexed, kinds, members, npy, pixels, video
 from jfeat.data.account import Account
 from jfeat.data.archives import Archive
-from jfeat.data.source import Contents, Entry, Item, Reading, attempt
+from jfeat.data.source import Contents, Entry, Found, Item, at_once
 from jfeat.errors import InputError, reason, require
 
 NESTING = 4  # archives within each other
@@ -26,21 +24,6 @@ _LABELS = re.compile(
     r"\.npy",
     re.IGNORECASE,
 )
-
-
-class Found(NamedTuple):
-    """An entry that is an image, or that has `contents`."""
-
-    name: str
-    key: Any
-    stamp: str
-    contents: Contents | None = None
-    shape: tuple[int, ...] = ()  # if it is an array
-    fault: str | None = None  # a bad image keeps its number, as if decoding had found it out
-
-    @property
-    def names(self) -> list[str]:
-        return [self.name + own for own in self.contents.names] if self.contents else [self.name]
 
 
 def images_first(found: list[Found]) -> list[Found]:
@@ -70,39 +53,6 @@ def _archive(kind: str, name: str, file: IO[bytes]) -> Callable[[IO[bytes]], Arc
 
 def _read_planes(file: IO[bytes], numbers: Sequence[int]) -> Iterator[Item]:
     return indexed.read(npy.mapped(file), numbers)
-
-
-def _read_members(
-    opener: Callable[[IO[bytes]], Archive],
-    found: list[Found],
-    file: IO[bytes],
-    numbers: Sequence[int],
-) -> Iterator[Item]:
-    """Each member once, in the archive's own order: a compressed one can only be read forwards."""
-    starts = [0, *itertools.accumulate(len(f.contents.names) if f.contents else 1 for f in found)]
-    wanted: dict[Any, dict[int, list[int]]] = {}  # by key, and then by number within the member
-    member_at = {}
-    for number in numbers:
-        place = bisect.bisect_right(starts, number) - 1
-        member_at[found[place].key] = found[place]
-        wanted.setdefault(found[place].key, {}).setdefault(number - starts[place], []).append(
-            number
-        )
-    archive = opener(file)
-
-    def whole(member: Found, _: int) -> bytes:
-        require(not member.fault, str(member.fault))
-        return archive.open(member.key).read()
-
-    def seekable(member: Found) -> Any:
-        return archives.seekable(archive.open(member.key))
-
-    for key in sorted(wanted):
-        member, inner = member_at[key], sorted(wanted[key])
-        items: Iterable[Item] = attempt(functools.partial(whole, member), inner)
-        if member.contents:
-            items = Reading(functools.partial(seekable, member), member.contents, inner)
-        yield from ((number, raw) for own, raw in items for number in wanted[key][own])
 
 
 class Walk:
@@ -177,9 +127,7 @@ class Walk:
                 return found._replace(contents=video.frames(file, self._frame_rate))
             opener = _archive(kind, name, file)
             inside = images_first(self.through(self._entries(name, opener(file)), depth + 1))
-        names = [own[len(name) :] for member in inside for own in member.names]
-        read = functools.partial(_read_members, opener, inside)
-        return found._replace(contents=Contents(names, read))
+        return found._replace(contents=members.contents(name, opener, inside))
 
     def _entries(self, name: str, archive: Archive) -> Iterator[Entry]:
         seen: collections.Counter[str] = collections.Counter()
@@ -215,7 +163,7 @@ class Walk:
         if fault:
             self._account.unused[f"{name}[{places[-1] + 1}:]"] = fault
         read = functools.partial(tiff.read, places)
-        return Contents([f"[{i}]" for i in places], read, decodes=True) if places[1:] else None
+        return Contents([f"[{i}]" for i in places], read, at_once(read)) if places[1:] else None
 
     def _array(self, found: Found, head: bytes, size: int) -> Found | None:
         shape = npy.header(head, size).shape

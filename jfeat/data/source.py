@@ -1,5 +1,6 @@
 """The one interface behind every kind of source."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple
@@ -13,6 +14,12 @@ from jfeat.errors import InputError, reason
 # exception that stood in its way.
 Item = tuple[int, Any]
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+Read = Callable[
+    [IO[bytes], Sequence[int]], Iterator[Item]
+]  # a file's images, by increasing numbers
+Share = Callable[[Sequence[int]], Iterable[tuple[Read, Sequence[int]]]]
+
+JOB = 256  # images, at most
 
 
 class Source(NamedTuple):
@@ -37,15 +44,42 @@ class Contents(NamedTuple):
     """The images in a file that holds several."""
 
     names: list[str]  # each to follow the file's own
-    read: Callable[[IO[bytes], Sequence[int]], Iterator[Item]]  # those with increasing numbers
-    decodes: bool = False  # whether `read` is itself the work of decoding, and is picklable
+    read: Read
+    share: Share | None = None  # cuts reading into picklable pieces that decoders do for themselves
+
+
+def _whole(read: Read, numbers: Sequence[int]) -> list[tuple[Read, Sequence[int]]]:
+    return [(read, numbers)]
+
+
+def at_once(read: Read) -> Share:
+    return functools.partial(_whole, read)
+
+
+class Found(NamedTuple):
+    """An entry that is an image, or that has `contents`."""
+
+    name: str
+    key: Any
+    stamp: str
+    contents: Contents | None = None
+    shape: tuple[int, ...] = ()  # if it is an array
+    fault: str | None = None  # a bad image keeps its number, as if decoding had found it out
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.contents.names) if self.contents else 1
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name + own for own in self.contents.names] if self.contents else [self.name]
 
 
 class Reading:
     """Some of a file's images. If the file fails, so do those that it has not yet given."""
 
-    def __init__(self, opener: Opener, contents: Contents, numbers: Sequence[int]) -> None:
-        self._open, self._read, self._numbers = opener, contents.read, numbers
+    def __init__(self, opener: Opener, read: Read, numbers: Sequence[int]) -> None:
+        self._open, self._read, self._numbers = opener, read, numbers
 
     def __iter__(self) -> Iterator[Item]:
         left, fault = set(self._numbers), "the file ends before this image"
@@ -60,7 +94,7 @@ class Reading:
 
 
 def in_jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """Cut items into jobs of up to 256 images or about 8 MB."""
+    """Cut items into jobs of up to `JOB` images or about 8 MB."""
     job: list[Item] = []
     held = 0
     for item in items:
@@ -74,7 +108,7 @@ def in_jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
                 held += 3 * raw.width * raw.height
             case str():  # a path; photographs are slow enough that small jobs balance better
                 held += 2**16
-        if len(job) == 256 or held >= 2**23:
+        if len(job) == JOB or held >= 2**23:
             yield job
             job, held = [], 0
     if job:

@@ -12,8 +12,8 @@ import numpy as np
 from jfeat import storage
 from jfeat.data import folders, indexed, kinds, pixels
 from jfeat.data.account import Account
-from jfeat.data.containers import Found, Walk, images_first
-from jfeat.data.source import Item, Reading, Source, in_jobs
+from jfeat.data.containers import Walk, images_first
+from jfeat.data.source import Found, Item, Reading, Source, in_jobs
 from jfeat.errors import InputError, require
 
 KINDS = "a folder, an image, an archive, a video, an array of images or tfds:NAME"
@@ -54,8 +54,10 @@ class Manifest:
 def _container(found: Found, frame_rate: float) -> Source:
     def jobs(numbers: Sequence[int]) -> Iterator[Iterable[Item]]:
         assert found.contents
-        reading = Reading(functools.partial(storage.open_file, found.name), found.contents, numbers)
-        return iter([reading]) if found.contents.decodes else in_jobs(reading)
+        reading = functools.partial(Reading, functools.partial(storage.open_file, found.name))
+        if found.contents.share and not storage.is_remote(found.name):
+            return itertools.starmap(reading, found.contents.share(numbers))
+        return in_jobs(reading(found.contents.read, numbers))
 
     return Source(found.names, f"{found.stamp}:{frame_rate}", jobs)
 

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from jfeat.data import pixels
-from jfeat.data.source import Contents, Item
+from jfeat.data.source import Contents, Item, at_once
 from jfeat.errors import InputError, require
 
 
@@ -52,4 +52,5 @@ def frames(file: IO[bytes], rate: float) -> Contents:
         firsts.setdefault(math.floor((time - times[0]) * rate + 1e-6), place)
     places = list(firsts.values())
     names = [f"@{float(times[place] - times[0]):.3f}s" for place in places]
-    return Contents(names, functools.partial(_read, places), decodes=True)
+    read = functools.partial(_read, places)
+    return Contents(names, read, at_once(read))

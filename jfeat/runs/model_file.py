@@ -5,7 +5,6 @@ docs/model-format.md describes the format. Every released version must keep load
 
 import dataclasses
 import json
-import math
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def _check(own: Arrays, field: Field, side: int, channels: int) -> None:
     sizes = field.size, field.stride, side, channels
     _sound(all(type(size) is int and 0 < size < 2**16 for size in sizes), "a size is wrong")
     _sound(field.size <= side, "a patch is larger than its input")
-    _sound(0 <= field.eps < math.inf and 0 < field.power < math.inf, "eps or power is wrong")
+    _sound(0 <= field.eps < 2**31 and 0 < field.power < 2**31, "eps or power is wrong")
     d, (k, m), members = field.size**2 * channels, own["filters"].shape, own["members"]
     for name, shape in {
         "mean": (d,),

@@ -55,7 +55,8 @@ def _check_values(layer: LayerConfig) -> None:
     for name, least in _AT_LEAST.items():
         value = getattr(layer, name)
         require(
-            value is None or least <= value < math.inf, f"{name} is {value}; choose {least} or more"
+            value is None or least <= value < 2**31,
+            f"{name} is {value}; choose {least} or more, below 2**31",
         )
     require(0 < layer.power <= 4, f"power is {layer.power}; choose one above 0 and up to 4")
     require(0 <= layer.overlap <= 1, f"overlap is {layer.overlap}; choose 0 to 1")

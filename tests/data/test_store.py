@@ -9,7 +9,7 @@ from jfeat import cache, storage
 from jfeat.data import store
 
 import support
-from gathered import decoded, laid_out, pictures, pngs
+from gathered import decoded, laid_out, pictures, pngs, tarred, tiff, zipped
 from support import finish, scene, start
 
 
@@ -82,7 +82,11 @@ def test_a_killed_process_leaves_nothing_for_long(stores):
     assert not stores()
 
 
-def test_worker_processes_decode_like_threads(folder, monkeypatch):
+def test_worker_processes_decode_like_threads(tmp_path, monkeypatch):
+    inner = pngs(pictures(150)) | {"a.tif": tiff(pictures(5)), "b.tar": tarred(pngs(pictures(2)))}
+    folder = laid_out(
+        tmp_path, pngs(pictures(3)) | {"a.zip": zipped(inner), "b.tgz": tarred(inner, "gz")}
+    )
     expected = decoded(folder)
     monkeypatch.setattr(store, "_WORTH_PROCESSES", 1)
     found = decoded(folder)
