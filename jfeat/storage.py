@@ -56,6 +56,13 @@ def open_file(path: PathLike) -> IO[bytes]:
     return open(path, "rb")
 
 
+def request(file: IO[bytes] | int, start: int, size: int) -> None:
+    """Have the system begin to read. This is only a hint, and only local files take it."""
+    with contextlib.suppress(OSError, AttributeError):
+        descriptor = file if isinstance(file, int) else file.raw.fileno()  # type: ignore[attr-defined]
+        os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+
 def sync(path: PathLike) -> None:
     """Have a local file or a folder's entries reach the disk."""
     descriptor = os.open(path, os.O_RDONLY)

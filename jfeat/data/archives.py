@@ -11,14 +11,18 @@ import struct
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
-from jfeat import cache
+from jfeat import cache, storage
+from jfeat.data.kinds import HEAD
+from jfeat.data.source import Opener
 from jfeat.errors import InputError, reason, require
 
 COMPRESSORS = ("gzip", "bz2", "lzma")  # as `kinds.sniff` and the standard library name them
 EXPANSION, GRACE = 100, 2**28  # a file may unpack to this many times its size, and these bytes
+AHEAD = 64  # members whose first bytes are requested at once
 MEMBER = 4096  # bytes that a member counts for at least
 
 
@@ -43,7 +47,7 @@ class Allowance:
 
 class Member(NamedTuple):
     name: str  # within the archive
-    key: Any = None  # members are read in the order of their keys
+    key: Any = None  # members are read in the order of their keys, which begin (offset, bytes)
     size: int = 0
     fault: str | None = None
     is_part: bool = False  # a damaged stretch, and no file
@@ -55,6 +59,15 @@ class Archive(abc.ABC):
 
     @abc.abstractmethod
     def open(self, key: Any) -> IO[bytes]: ...
+
+    def read(self, key: Any) -> bytes:
+        return self.open(key).read()
+
+    def peek(self, key: Any) -> tuple[bytes, Opener]:
+        """A member's first bytes, and a way to all of it while no other has been read."""
+        stream = self.open(key)
+        head = stream.read(HEAD)
+        return head, functools.partial(seekable, stream, head)
 
 
 class _Slice(io.RawIOBase):
@@ -122,7 +135,7 @@ class Packed(Archive):
             while piece := stream.read(2**20):
                 allowance.spend(len(piece))
             size = stream.tell()
-        yield Member(self._name, 0, size)
+        yield Member(self._name, (0, size), size)
 
     def open(self, key: Any) -> IO[bytes]:
         return self._open()
@@ -140,20 +153,47 @@ class Zip(Archive):
         except zipfile.BadZipFile as error:
             raise InputError(f"the zip is cut or damaged ({error}); copy it again") from None
         allowance.spend(sum(member.file_size + MEMBER for member in listed))
-        for m in sorted(listed, key=lambda member: member.header_offset):
+        listed.sort(key=lambda member: member.header_offset)
+        for place, m in enumerate(listed):
+            for later in listed[place + AHEAD : place + 2 * AHEAD] if place % AHEAD == 0 else ():
+                storage.request(self._file, later.header_offset, 4 * HEAD)
             if not (name := m.filename.replace("\\", "/")).endswith("/"):
                 key = m.header_offset, m.compress_size, m.file_size, m.compress_type, m.CRC
                 fault = "it is encrypted; unpack the zip first" if m.flag_bits & 1 else None
                 yield Member(name, key, m.file_size, fault)
 
+    def _start(self, key: Any) -> int:
+        """Go to a member's data."""
+        self._file.seek(key[0])
+        magic, name, extras = struct.unpack("<4s22xHH", self._file.read(30))
+        require(magic == b"PK\x03\x04", "the zip is damaged here; copy it again")
+        return self._file.seek(key[0] + 30 + name + extras)
+
     def open(self, key: Any) -> IO[bytes]:
         m = zipfile.ZipInfo("its contents")
-        start, m.compress_size, m.file_size, m.compress_type, m.CRC = key
-        self._file.seek(start)
-        magic, *lengths = struct.unpack("<4s22xHH", self._file.read(30))  # of a name and extras
-        require(magic == b"PK\x03\x04", "the zip is damaged here; copy it again")
-        stored: Any = _Slice(self._file, start + 30 + sum(lengths), m.compress_size, False)
+        _, m.compress_size, m.file_size, m.compress_type, m.CRC = key
+        stored: Any = _Slice(self._file, self._start(key), m.compress_size, False)
         return cast(IO[bytes], zipfile.ZipExtFile(stored, "r", m))
+
+    def read(self, key: Any) -> bytes:
+        _, stored, size, method, checksum = key
+        if method != zipfile.ZIP_DEFLATED or stored > 2 * size:
+            return super().read(key)
+        from imagecodecs import deflate_decode  # three times as fast as zlib
+
+        self._start(key)
+        data = bytes(deflate_decode(self._file.read(stored), raw=True, out=size))
+        require(zlib.crc32(data) == checksum, "its checksum is wrong; copy the zip again")
+        return data
+
+    def peek(self, key: Any) -> tuple[bytes, Opener]:
+        """Without a stream, which costs more to set up than these few bytes do to unpack."""
+        if key[3] == zipfile.ZIP_DEFLATED:
+            self._start(key)
+            head = zlib.decompressobj(-15).decompress(self._file.read(2 * HEAD), HEAD)
+            if len(head) == min(key[2], HEAD):
+                return head, lambda: spooled(self.open(key))
+        return super().peek(key)
 
 
 class Tar(Archive):

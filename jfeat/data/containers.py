@@ -112,7 +112,7 @@ class Walk:
             "it is a camera raw file; export it as JPEG or TIFF",
         )
         if kind == "npy":
-            return self._array(found, entry.head, entry.size)
+            return self._array(found, entry, entry.head)
         kind = kind or ("tar" if suffix == ".tar" else "video" if suffix in kinds.VIDEOS else None)
         if kind is None or suffix in kinds.DOCUMENTS:
             if kinds.is_side_file(name):
@@ -131,29 +131,27 @@ class Walk:
 
     def _entries(self, name: str, archive: Archive) -> Iterator[Entry]:
         seen: collections.Counter[str] = collections.Counter()
-        last = None
+        last: Entry | None = None
         for member in archive.members(self._allowance):
             if any(map(kinds.hidden, member.name.split("/"))):
                 self._account.side += 1
                 continue
             seen[member.name] += 1
-            stem, suffix = os.path.splitext(member.name)
-            again = f" ({seen[member.name]})" * (seen[member.name] > 1)  # as in joined tars
-            own = f"{name}/{stem}{again}{suffix}"
+            own = f"{name}/{member.name}"
+            if seen[member.name] > 1:  # as in joined tars
+                own = f" ({seen[member.name]})".join(os.path.splitext(own))
             if member.fault:
                 self._account.unused[name + member.name if member.is_part else own] = member.fault
                 continue
-            if last is None or last.key != member.key:
-                stream: Any = None
-                head: Any
-                try:
-                    stream = archive.open(member.key)
-                    head = stream.read(kinds.HEAD)
-                except Exception as error:  # each compressor has its own
-                    head = error
-                opener = functools.partial(archives.seekable, stream, head)
-                last = Entry(own, member.key, member.size, head, opener)
-            yield last._replace(name=own)
+            if last and last.key == member.key:
+                yield last._replace(name=own)
+                continue
+            peeked: Any
+            try:
+                peeked = archive.peek(member.key)
+            except Exception as error:  # each compressor has its own
+                peeked = error, None
+            yield (last := Entry(own, member.key, member.size, *peeked))
 
     def _pages(self, name: str, file: IO[bytes]) -> Contents | None:
         from jfeat.data import tiff
@@ -165,12 +163,15 @@ class Walk:
         read = functools.partial(tiff.read, places)
         return Contents([f"[{i}]" for i in places], read, at_once(read)) if places[1:] else None
 
-    def _array(self, found: Found, head: bytes, size: int) -> Found | None:
-        shape = npy.header(head, size).shape
+    def _array(self, found: Found, entry: Entry, head: bytes) -> Found | None:
+        if b"\n" not in head.partition(b"}")[2]:  # an unusually long header
+            with entry.open() as file:
+                head = file.read(npy.HEADER)
+        shape = npy.header(head, entry.size).shape
         sides = sorted(shape)[-2:]
         is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
         if is_one and sides[0] > 4 and sides[1] <= OBLONG * sides[0]:
-            images.check_bytes(size)
+            images.check_bytes(entry.size)
             return found._replace(shape=shape)
         if (is_one or len(shape) < 2) and found.name not in self._named:
             return None

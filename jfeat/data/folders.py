@@ -17,12 +17,6 @@ _AHEAD = 16  # files that are requested at once
 _HEADS = 64  # and first bytes
 
 
-def _request(descriptor: int, size: int) -> None:
-    """Have the system begin to read a file. This is only a hint, which macOS does not take."""
-    with contextlib.suppress(OSError, AttributeError):
-        os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_WILLNEED)
-
-
 def _walk(folder: str, account: Account) -> list[str]:
     """Every visible file below a folder, sorted. Links are followed, each folder once."""
     found, seen = [], {os.path.realpath(folder)}
@@ -74,7 +68,7 @@ def files(paths: Sequence[str]) -> Iterator[Entry]:
                     about = os.stat(path)
                     storage.check_ordinary(about)
                     opened.append((os.open(path, os.O_RDONLY), path, about))
-                    _request(opened[-1][0], kinds.HEAD)
+                    storage.request(opened[-1][0], 0, kinds.HEAD)
                 except (OSError, InputError) as error:
                     found.append(_entry(path, 0, error, ""))
             for descriptor, path, about in opened:
@@ -122,7 +116,7 @@ class _ReadAhead:
             for _, path in self.items[start + _AHEAD : start + 2 * _AHEAD]:
                 with contextlib.suppress(OSError):
                     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                    _request(descriptor, 2**24)
+                    storage.request(descriptor, 0, 2**24)
                     os.close(descriptor)
             yield from self.items[max(start, 0) : start + _AHEAD]
 

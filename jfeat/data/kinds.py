@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-HEAD = 2048  # bytes that are looked at
+HEAD = 512  # bytes that are looked at
 MOST_BYTES = 2**30  # in the file of one image
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")  # none runs code
 
@@ -54,7 +54,8 @@ def sniff(head: bytes) -> str | None:
 
 
 def suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+    stem, dot, end = name.rpartition("/")[2].rpartition(".")
+    return (dot + end).lower() if stem else ""
 
 
 def hidden(name: str) -> bool:

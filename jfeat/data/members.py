@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
+from jfeat import storage
 from jfeat.data import archives
 from jfeat.data.archives import Archive
 from jfeat.data.source import JOB, Contents, Found, Item, Read, Reading, attempt
 from jfeat.errors import require
 
-Opener = Callable[[IO[bytes]], Archive]
+Format = Callable[[IO[bytes]], Archive]
 # Members in the archive's own order, since a compressed one can only be read forwards. Each has
 # the numbers that its own images go by: several, if there are links to it.
 Wanted = list[tuple[Found, dict[int, list[int]]]]
@@ -27,16 +28,18 @@ def _wanted(found: list[Found], numbers: Sequence[int]) -> Wanted:
     return [by_key[key] for key in sorted(by_key)]
 
 
-def _items(opener: Opener, wanted: Wanted, file: IO[bytes], _: Sequence[int]) -> Iterator[Item]:
+def _items(opener: Format, wanted: Wanted, file: IO[bytes], _: Sequence[int]) -> Iterator[Item]:
     archive = opener(file)
 
     def whole(member: Found, _: int) -> bytes:
         require(not member.fault, str(member.fault))
-        return archive.open(member.key).read()
+        return archive.read(member.key)
 
     def seekable(member: Found) -> Any:
         return archives.seekable(archive.open(member.key))
 
+    for start, size, *_rest in (member.key for member, _ in wanted[:JOB]):
+        storage.request(file, start, min(size + archives.MEMBER, 2**22))
     for member, own in wanted:
         items: Iterable[Item] = attempt(functools.partial(whole, member), own)
         if member.contents:
@@ -44,12 +47,12 @@ def _items(opener: Opener, wanted: Wanted, file: IO[bytes], _: Sequence[int]) ->
         yield from ((number, raw) for inner, raw in items for number in own[inner])
 
 
-def _read(opener: Opener, found: list[Found], file: IO[bytes], numbers: Sequence[int]) -> Any:
+def _read(opener: Format, found: list[Found], file: IO[bytes], numbers: Sequence[int]) -> Any:
     return _items(opener, _wanted(found, numbers), file, numbers)
 
 
 def _share(
-    opener: Opener, found: list[Found], numbers: Sequence[int]
+    opener: Format, found: list[Found], numbers: Sequence[int]
 ) -> Iterator[tuple[Read, Sequence[int]]]:
     some: Wanted = []
     held: list[int] = []
@@ -63,7 +66,7 @@ def _share(
         yield functools.partial(_items, opener, some), held
 
 
-def contents(name: str, opener: Opener, found: list[Found]) -> Contents:
+def contents(name: str, opener: Format, found: list[Found]) -> Contents:
     """Decoders read a zip or a plain tar for themselves, unless one member would hold them up."""
     names = [own[len(name) :] for member in found for own in member.names]
     shared = opener in (archives.Zip, archives.Tar) and all(f.count <= 16 * JOB for f in found)
