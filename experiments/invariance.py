@@ -14,7 +14,7 @@ import tyro
 from tyro.conf import Positional
 
 import jfeat
-from jfeat import storage
+from jfeat import outputs, storage
 from jfeat.errors import require
 from jfeat.inference.cells import members_of
 from jfeat.inference.encoding import seen_by
@@ -73,7 +73,9 @@ def main(
     result["invariance"] = best_of(result)
     probe.save(run, name, result)
     labelled = probe_set.build(positives, negatives, network, fill=fill)
-    few = probe_set.ProbeSet(*(a[:: max(len(a) // 8000, 1)] for a in labelled))
+    few = probe_set.ProbeSet(
+        *(np.asarray(a)[:: max(len(labelled.labels) // 8000, 1)] for a in labelled)
+    )
     lowest = best_of(probe.probe(network.lowest(1), few))
     tolerance = invariance.shift_tolerance(network, clutter)
 
@@ -90,10 +92,8 @@ def main(
     for kind, left in tolerance.items():
         print(f"  {kind:<27}{np.round(left, 2)}")
     folder = f"{run}/invariance"
-    storage.write_json(
-        f"{folder}/results.json",
-        {"top": result["invariance"], "first": lowest, "tolerance": tolerance},
-    )
+    results = {"top": result["invariance"], "first": lowest, "tolerance": tolerance}
+    outputs.write(f"{folder}/results.json", outputs.signed_json(results))
     pictures.save(
         plots.invariance(invariance.STEPS, result["invariance"]), f"{folder}/top-layer.png"
     )

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 import jfeat
 from jfeat import grouping, whitening
 from jfeat.program import program
+from jfeat.report import pictures
 
 
 def sample(key: jax.Array, n: int) -> jax.Array:
@@ -66,8 +67,7 @@ def main(out: Path = Path("runs/toy"), seed: int = 0, cells: int = 12, tau: floa
             clip_on=False,
         )
     figure.legend(loc="outside right upper")
-    out.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out / "toy.png")
+    pictures.save(figure, out / "toy.png")
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ class _Slice(io.RawIOBase):
 @contextlib.contextmanager
 def spooled(stream: IO[bytes], head: bytes = b"") -> Iterator[IO[bytes]]:
     """A copy of what is left of a stream, behind what was read from it."""
-    with tempfile.SpooledTemporaryFile(2**25, dir=cache.folder()) as file:
+    with tempfile.SpooledTemporaryFile(2**25, dir=str(cache.folder())) as file:
         file.write(head)
         shutil.copyfileobj(stream, file)
         file.seek(0)

@@ -110,7 +110,7 @@ class Crops:
 
         self.facts, faults = _of_all_hosts(self.store, numbers, self.count)
         self.account = store.account_for(manifest, self.facts, faults)
-        if small := np.count_nonzero(self.facts["sides"][self._usable, 0] < self.size):
+        if small := int(np.sum(self.facts["sides"][self._usable, 0] < self.size)):
             self.account.notes.append(
                 f"{counted(small, 'image')} smaller than a {self.size}-pixel crop, and scaled up"
             )

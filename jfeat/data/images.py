@@ -51,7 +51,7 @@ def _first_page(file: IO[bytes]) -> Image.Image:
     if isinstance(image, Exception):
         raise image
     image = pixels.to_image(image) if isinstance(image, np.ndarray) else image
-    image.is_animated = len(places) > 1
+    vars(image)["is_animated"] = len(places) > 1  # as Pillow marks a file of several frames
     return image
 
 

@@ -70,5 +70,5 @@ def contents(name: str, opener: Format, found: list[Found]) -> Contents:
     """Decoders read a zip or a plain tar for themselves, unless one member would hold them up."""
     names = [own[len(name) :] for member in found for own in member.names]
     shared = opener in (archives.Zip, archives.Tar) and all(f.count <= 16 * JOB for f in found)
-    read, share = (functools.partial(f, opener, found) for f in (_read, _share))
-    return Contents(names, read, share if shared else None)
+    share = functools.partial(_share, opener, found) if shared else None
+    return Contents(names, functools.partial(_read, opener, found), share)

@@ -104,7 +104,8 @@ def levels_of(images: Iterable[np.ndarray]) -> Levels | None:
         sample.append(image[::step, ::step].astype(float).ravel())
     if not sample:
         return None
-    dark, bright = np.quantile(np.concatenate(sample), [STRAY, 1 - STRAY], method="nearest")
+    ends = np.quantile(np.concatenate(sample), [STRAY, 1 - STRAY], method="nearest")
+    dark, bright = map(float, ends)
     dark, bright = (dark, bright) if dark < bright else (low, high)  # a few stars are no strays
     usual = _usual(image.dtype, low, high)
     if dark == bright:
