@@ -4,6 +4,7 @@
 
 A rare pattern gets a cell only if a cell starts near it, so there are many more cells, with about
 20 crops each. Fewer, less whitened components keep such small means from being mostly noise.
+Its groups are small, so one grows from every cell, and all are kept.
 """
 
 import jfeat
@@ -18,7 +19,9 @@ CONFIG = jfeat.Config(mirror=True).with_layer(
     whiten_eps=3.0,
     iterations=10,
     tau_quantile=0.9,
-    delta=1.3,
+    delta=1.2,
+    groups="all",
+    seeds=None,
 )
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def complex_cells(key: Array, filters: Array, config: LayerConfig) -> grouping.G
     tau = config.tau or grouping.derive_tau(filters, quantile=config.tau_quantile, signed=signed)
     seeds = jax.random.permutation(seed_key, len(filters))[: config.seeds]
     groups = grouping.grow(filters, seeds, tau=tau, delta=config.delta, signed=signed)
+    assert isinstance(config.groups, int)
     limits = {"min_size": config.min_members, "overlap": config.overlap}
     return grouping.select(select_key, grouping.trim(groups), config.groups, **limits)
 
@@ -96,7 +97,8 @@ def main(sources: Sources, out: str, config: Settings = jfeat.Config()) -> None:
     require(not taken, f"{out} holds a run already; choose a new --out")
     for layer in config.layers:
         plain = layer.whiten == "pca" and layer.init != "kmeans++" and layer.selection == "distinct"
-        require(plain, "this script has PCA, two starts and distinct groups; edit it for others")
+        plain &= layer.activation in ("abs", "linear") and isinstance(layer.groups, int)
+        require(plain, "this script has only the default kinds of layer; edit it for others")
     layer_sizes(config)
     storage.check_writable(out)
     images, stack = (

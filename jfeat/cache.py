@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from jfeat.errors import InputError
+from jfeat.errors import InputError, require
 
 GB = 20  # the cap, unless JFEAT_CACHE_GB gives another
 
@@ -43,6 +43,15 @@ def scratch() -> Iterator[Path]:
     with _holding(path):
         path.mkdir()
         yield path
+
+
+def require_room(needed: int, things: str) -> None:
+    free = shutil.disk_usage(folder()).free
+    require(
+        needed < free,
+        f"{things} need {needed / 1e9:.1f} GB and {folder()} has {free / 1e9:.1f} GB "
+        "free; set JFEAT_CACHE to a folder on a larger disk",
+    )
 
 
 def _cap() -> float:

@@ -190,6 +190,81 @@ def encode(
         )
 
 
+def detect(
+    run: Positional[str],
+    sources: Sources,
+    out: Path,
+    probe: str | None = None,
+    pictures: Path | None = None,
+    smallest: float | None = None,
+    min_score: float = 0.05,
+    layer: str | None = None,
+) -> None:
+    """Run the cell that a probe chose over whole images, and write the boxes that it finds.
+
+    Args:
+        run: A finished run that has been probed.
+        sources: Images of any size.
+        out: FILE.json, with each image's boxes [x, y, width, height] and scores, best first.
+        probe: The probe's name, if the run has several.
+        pictures: A folder for a picture of each image that has a hit, with its boxes.
+        smallest: The side of the smallest box, in pixels; by default, the network's input.
+        min_score: Leave out weaker hits.
+        layer: By default, that of the probe's best cell.
+    """
+    with program():
+        from jfeat.report.hits import detect_to_file
+
+        options = {"smallest": smallest, "min_score": min_score, "progress": True}
+        _say(detect_to_file(run, sources, probe, out, layer=layer, folder=pictures, **options))
+
+
+def classify(
+    run: Positional[str],
+    train: list[str] | None = None,
+    test: list[str] | None = None,
+    name: str = "classifier",
+    layers: tuple[str, ...] = (),
+    grid: int | None = None,
+    mirror: bool = False,
+    seed: int = 0,
+    out: str | None = None,
+    mesh: str | None = None,
+) -> None:
+    """Train a linear classifier on a run's features, or label images with a saved one.
+
+    Args:
+        run: A finished run.
+        train: Images of any size, with a folder for each class or TFDS labels.
+        test: Images to label. Those that are of a known class are also scored.
+        name: Of the classifier, in RUN/classifiers.
+        layers: Whose maps are the features; by default, the top simple cells and each lower output.
+        grid: Regions along a side that each map is averaged over; by default 3.
+        mirror: Treat an image and its mirror image alike.
+        seed: Draws the held-out rows.
+        out: FILE.json for the result; by default, RUN/classifiers/NAME.json.
+        mesh: DATAxMODEL; by default, all devices.
+    """
+    with program():
+        from jfeat.report import classifiers
+        from jfeat.runs.classifier_file import path_of
+
+        result = classifiers.classify(
+            run,
+            train=train,
+            test=test,
+            name=name,
+            layers=layers,
+            grid=grid,
+            mirror=mirror,
+            seed=seed,
+            out=out,
+            mesh=mesh,
+            progress=True,
+        )
+        _say(f"{classifiers.summary(result)}\nWrote {out or path_of(run, name, '.json')}")
+
+
 def kmeans(
     files: Positional[list[str]],
     k: int,
@@ -257,7 +332,7 @@ def plan(
 
 
 def main() -> None:
-    commands = (demo, inspect, train, probe, report, encode, kmeans, plan)
+    commands = (demo, inspect, train, probe, report, encode, detect, classify, kmeans, plan)
     tyro.extras.subcommand_cli_from_dict(
         {command.__name__: command for command in commands},
         prog="jfeat",

@@ -25,19 +25,20 @@ class LayerConfig:
     components: int | None = None
     """Principal components to keep, at most; by default all."""
     cells: int = 6400
-    """Simple cells: the k of K-means."""
+    """The k of K-means: filters, each of which is a simple cell, or two under "relu"."""
     iterations: int = 10
     """Passes of K-means; 0 keeps the filters that it starts from."""
     init: Literal["gaussian", "rows", "kmeans++"] = "gaussian"
     """Where K-means starts."""
     damping: float = 1.0
     """The weight of the old filter in each update."""
-    activation: Literal["abs", "linear"] = "abs"
-    """A simple cell's response: |a|, or a with the filter turned towards its rows."""
-    groups: int = 128
-    """Complex cells."""
-    seeds: int = 4096
-    """Filters to grow groups from, at most."""
+    activation: Literal["abs", "linear", "relu", "triangle"] = "abs"
+    """A simple cell's response: |a|; a, with the filter turned towards its rows; both a and -a
+    above the threshold, as two cells; or how much nearer than the mean a Euclidean centroid is."""
+    groups: int | Literal["all"] | None = 128
+    """Complex cells: a count, "all" for every distinct group, or None for no grouping."""
+    seeds: int | None = 4096
+    """Cells to grow groups from, at most; None for every cell."""
     tau: float | None = None
     """The longest link within a group; by default derived from tau_quantile."""
     tau_quantile: float = 0.5
@@ -50,6 +51,16 @@ class LayerConfig:
     """Distinct groups share at most this much of the smaller one's members."""
     min_members: int = 2
     """Smaller groups are not kept; single cells fill up if too few remain."""
+    threshold: float = 0.25
+    """What "relu" takes off a response."""
+
+    @property
+    def objective(self) -> Literal["gain-shape", "euclidean"]:
+        return "euclidean" if self.activation == "triangle" else "gain-shape"
+
+    @property
+    def simple_cells(self) -> int:
+        return self.cells * (2 if self.activation == "relu" else 1)
 
 
 # Overlapping patches let groups follow an edge further; there are still 4 x 4 of them.

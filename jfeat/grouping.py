@@ -3,22 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jfeat import kmeans, linkage
 from jfeat.arrays import (
     axis_size,
-    best_over,
     even_tile,
     map_tiles,
-    own_rows,
-    pad_rows,
     pmax,
-    round_up,
     shard_start,
     take_rows,
     unit,
@@ -27,6 +24,7 @@ from jfeat.arrays import (
 from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.kernels import portable
+from jfeat.linkage import Neighbours
 
 Selection = Literal["distinct", "random"]
 
@@ -76,16 +74,11 @@ def derive_tau(filters: Array, *, quantile: float = 0.5, signed: bool) -> Array:
     return jnp.quantile(distances, quantile)
 
 
-class _Growth(NamedTuple):
-    """A few slots each grow one group, and take the next seed when theirs is finished."""
-
-    members: Array  # [seeds, width]: ±(index + 1), with the sign that the filter joined with
-    truncated: Array  # [seeds]
-    started: Array  # []: seeds handed out so far
-    group: Array  # [slots]; at or past the number of seeds once a slot is idle
-    size: Array  # [slots]
-    candidate: Array  # [slots]: the filter to add next
-    link: Array  # [filters, slots]: the best cosine with a member, or -inf for members
+def neighbours(filters: Array, m: int, *, signed: bool) -> Neighbours:
+    """Each filter's `m` nearest, itself included, for `grow`."""
+    filters = unit(jnp.asarray(filters, jnp.float32))
+    found = kmeans.top(filters, filters, m, objective="spherical" if signed else "gain-shape")
+    return Neighbours(found.labels, found.scores)
 
 
 @functools.partial(jax.jit, static_argnames=("signed", "width", "model_axis", "cells"))
@@ -97,6 +90,7 @@ def grow(
     delta: Array | float,
     signed: bool,
     width: int | None = None,
+    near: Neighbours | None = None,
     model_axis: str | None = None,
     cells: int | None = None,
 ) -> Groups:
@@ -111,81 +105,42 @@ def grow(
     256 MB. A group that needs more is marked `truncated`. Filters may be sharded over
     `model_axis`; if they were padded to divide, `cells` says how many are real.
 
+    Each member costs a product with all k filters. Given their `neighbours` as `near`, it costs
+    a look at the group's links instead, and the groups are the same. One that holds all of a
+    member's neighbours, and might go on beyond them, is then marked `truncated` too.
+
     >>> angles = jnp.radians(jnp.array([0.0, 20.0, 40.0, 90.0]))
     >>> filters = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
     >>> grow(filters, jnp.array([0, 3]), tau=0.45, delta=1.5, signed=True).members.tolist()
     [[0, 1, 2, -1], [3, -1, -1, -1]]
     """
     seeds, filters = jnp.asarray(seeds, jnp.int32), unit(jnp.asarray(filters, jnp.float32))
-    count, share = len(seeds), len(filters)
-    k = cells or share * axis_size(model_axis)
+    count, k = len(seeds), cells or len(filters) * axis_size(model_axis)
     require(count and seeds.ndim == 1, f"seeds has shape {seeds.shape}; give a vector of indices")
+    require(not near or len(near.cells) == k, f"near must list the neighbours of all {k} filters")
     width = min(k, width or max(2**26 // count, 1))
-    slots = min(count, 128 if on_cpu() else 1024)
-    padded = round_up(share, portable.GROUP)
-    whole, own = pad_rows(filters, padded), jnp.arange(padded, dtype=jnp.int32)
-    cell_at = jnp.where(own < share, own + shard_start(share, model_axis), k)[:, None]
-    block = min(width, 32)
-
-    def extremes(s: _Growth, cosines: Array) -> tuple[Array, Array]:
-        """The lowest and highest cosine of each candidate with its group's signed members."""
-
-        def widen(i: Array, bounds: Array) -> Array:
-            at = jnp.minimum(i * block + jnp.arange(block), width - 1)
-            held = s.members[jnp.minimum(s.group, count - 1)[None], at[:, None]]
-            cell, mine = own_rows(filters, jnp.abs(held) - 1, model_axis)
-            values = jnp.take_along_axis(cosines, cell, axis=0)
-            values = jnp.where(held < 0, -values, values)
-            both = jnp.where(mine[None], jnp.stack([-values, values]), -1)
-            return jnp.maximum(bounds, both.max(axis=1))
-
-        start = jnp.full_like(cosines, -1, shape=(2, slots))
-        bounds = pmax(lax.fori_loop(0, -(-s.size.max() // block), widen, start), model_axis)
-        return -bounds[0], bounds[1]
-
-    def add_one(s: _Growth) -> _Growth:
-        cosines = portable.product(whole, take_rows(filters, s.candidate, model_axis))
-        low, high = extremes(s, cosines)
-        flip = (not signed) & (-low > high) & (s.size > 0)
-        fits = (s.size == 0) | (2 - 2 * jnp.maximum(jnp.where(flip, -high, low), -1) <= delta**2)
-        joined = jnp.where(flip, -1, 1) * (s.candidate + 1)
-        members = s.members.at[s.group, jnp.where(fits, s.size, width)].set(joined, mode="drop")
-        full = fits & (s.size == width)
-        truncated = s.truncated.at[s.group].set(full, mode="drop")
-
-        link = jnp.where((s.size == 0)[None], jnp.where(cell_at < k, -1.0, -jnp.inf), s.link)
-        taken = (link == -jnp.inf) | (cell_at == s.candidate[None])
-        link = jnp.where(
-            taken, -jnp.inf, jnp.maximum(link, cosines if signed else jnp.abs(cosines))
-        )
-        nearest, cosine = best_over(*portable.best(link), share, model_axis)
-        goes_on = fits & ~full & (jnp.maximum(2 - 2 * cosine, 0) < tau**2) & (s.group < count)
-
-        group = jnp.where(goes_on, s.group, s.started + jnp.cumsum(~goes_on, dtype=jnp.int32) - 1)
-        candidate = jnp.where(goes_on, nearest, seeds[jnp.minimum(group, count - 1)])
-        started = jnp.minimum(s.started + jnp.sum(~goes_on, dtype=jnp.int32), count)
-        return _Growth(
-            members, truncated, started, group, jnp.where(goes_on, s.size + 1, 0), candidate, link
-        )
-
-    start = _Growth(
-        jnp.zeros((count, width), jnp.int32),
-        jnp.zeros(count, bool),
-        jnp.int32(slots),
-        jnp.arange(slots, dtype=jnp.int32),
-        jnp.zeros(slots, jnp.int32),
-        seeds[:slots],
-        jnp.zeros((padded, slots), jnp.float32),
-    )
-    start = varying_like(start, pmax(filters[0, 0], model_axis), seeds, tau, delta)
-    start = start._replace(link=varying_like(start.link, filters))
-    end = lax.while_loop(lambda s: (s.group < count).any(), add_one, start)
-    return Groups(jnp.abs(end.members) - 1, end.truncated, k)
+    how = {"tau": tau, "delta": delta, "signed": signed, "width": width}
+    return Groups(*linkage.grow(filters, seeds, near, k=k, axis=model_axis, **how), k)
 
 
 def trim(groups: Groups) -> Groups:
     """Drop the columns that no group uses. The shape depends on the values, so not under `jit`."""
     return dataclasses.replace(groups, members=groups.members[:, : max(int(groups.sizes.max()), 1)])
+
+
+def distinct(groups: Groups, *, min_size: int = 2) -> Groups:
+    """Every set of `min_size` or more cells that some group holds, once, from the largest down.
+
+    If there is none, the largest stand in. The shape depends on the values, so not under `jit`.
+    """
+    members = np.asarray(trim(groups).members)
+    sizes = (members >= 0).sum(axis=1)
+    first = {}
+    for index in np.flatnonzero(sizes >= min(min_size, sizes.max()))[::-1]:
+        first[np.sort(members[index, : sizes[index]]).tobytes()] = index
+    kept = np.sort(list(first.values()))
+    kept = kept[np.argsort(-sizes[kept], kind="stable")]
+    return Groups(members[kept], np.asarray(groups.truncated)[kept], groups.cells)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnames=("count", "method"))

@@ -17,7 +17,7 @@ LINE_SECONDS = 30  # between the lines that stand for a bar in a log
 def _bar(name: str, pieces: int, done: int) -> Iterator[Callable[[int], object]]:
     layout = "{desc:<22}{percentage:4.0f}% |{bar}| {elapsed} gone, {remaining} left"
     with tqdm(desc=name, total=pieces, initial=done, bar_format=layout, mininterval=0.5) as bar:
-        yield bar.update
+        yield lambda count: bar.update(min(count, pieces - bar.n))  # some stages only guess
         bar.update(pieces - bar.n)
 
 
@@ -34,7 +34,7 @@ def _lines(name: str, pieces: int, done: int) -> Iterator[Callable[[int], object
         nonlocal done
         done += count
         if time.monotonic() - said >= LINE_SECONDS:
-            say(f"{done / max(pieces, 1):.0%} after")
+            say(f"{min(done / max(pieces, 1), 1):.0%} after")
 
     yield update
     say("done in")

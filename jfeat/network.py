@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import re
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jfeat import grouping, patches, whitening
+from jfeat import activations, grouping, patches, whitening
+from jfeat.activations import Activation
 from jfeat.arrays import any_sharding, map_tiles, matmul
 from jfeat.devices import on_cpu
 from jfeat.errors import InputError, require
-
-Activation = Literal["abs", "linear"]
 
 
 @jax.tree_util.register_static
@@ -36,10 +36,21 @@ class Layer:
 
     field: Field
     whitener: whitening.Whitener
-    filters: Array  # [k, m] of length 1, over whitened inputs
-    groups: grouping.Groups
-    pooled: Any  # the filters that are in any group, in order: the others need no evaluating
+    filters: Array  # [k, m] over whitened inputs: of length 1, or centroids under "triangle"
+    groups: grouping.Groups | None
+    pooled: Any  # the simple cells that are in any group, in order: the others need no evaluating
     activation: Activation = dataclasses.field(metadata={"static": True})
+    threshold: float = dataclasses.field(default=0.0, metadata={"static": True})  # of "relu"
+
+    @property
+    def cells(self) -> int:
+        """How many simple cells it has."""
+        scores = jax.ShapeDtypeStruct((1, len(self.filters)), jnp.float32)
+        return jax.eval_shape(activations.whole(self.activation, self.threshold), scores).shape[1]
+
+    @property
+    def alone(self) -> Activation | None:
+        return activations.alone(self.activation, self.threshold)
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +62,12 @@ class Network:
 
     @property
     def names(self) -> list[str]:
-        return [f"{kind}{i + 1}" for i in range(len(self.layers)) for kind in ("simple", "complex")]
+        return [name for index in range(len(self.layers)) for name in self.names_of(index)]
+
+    def names_of(self, index: int) -> list[str]:
+        """Of one layer's simple cells and, if it has groups, its complex cells."""
+        kinds = ["simple"] + ["complex"] * (self.layers[index].groups is not None)
+        return [f"{kind}{index % len(self.layers) + 1}" for kind in kinds]
 
     def lowest(self, count: int) -> "Network":
         return dataclasses.replace(self, layers=self.layers[:count])
@@ -65,24 +81,34 @@ def make_layer(
     field: Field,
     whitener: whitening.Whitener,
     filters: Array,
-    groups: grouping.Groups,
+    groups: grouping.Groups | None = None,
     *,
     activation: Activation,
+    threshold: float = 0.0,
 ) -> Layer:
-    """Assemble a layer. Its shapes depend on the groups' values, so not under `jit`."""
+    """Assemble a layer. Its shapes depend on the groups' values, so not under `jit`.
+
+    `activation` is a name, or any function from the filters' products [n, k] to cells [n, cells].
+    `threshold` is that of "relu". Without `groups`, the layer above reads the simple cells.
+    """
+    names = get_args(activations.Name)
     require(
-        activation in ("abs", "linear"), f"activation is {activation!r}; choose 'abs' or 'linear'"
+        callable(activation) or activation in names,
+        f"activation is {activation!r}; give a function, or choose from {names}",
     )
+    require(np.isfinite(threshold), f"threshold is {threshold}; give a finite number")
+    threshold = float(threshold) if activation == "relu" else 0.0
+    layer = Layer(field, whitener, filters, None, None, activation, threshold)
+    if groups is None:
+        return layer
     require(not groups.truncated.any(), "some groups were truncated; grow them with a larger width")
-    members = np.asarray(groups.members)
-    return Layer(
-        field,
-        whitener,
-        filters,
-        grouping.trim(groups),
-        np.unique(members[members >= 0]),
-        activation,
+    require(
+        groups.cells == layer.cells,
+        f"the groups are of {groups.cells} cells, and the layer has {layer.cells}; group those",
     )
+    members = np.asarray(groups.members)
+    pooled = np.unique(members[members >= 0])
+    return dataclasses.replace(layer, groups=grouping.trim(groups), pooled=pooled)
 
 
 def locate(network: Network, layer: str | None) -> tuple[int, bool]:
@@ -95,45 +121,81 @@ def locate(network: Network, layer: str | None) -> tuple[int, bool]:
     return int(re.sub(r"\D", "", layer)) - 1, layer.startswith("complex")
 
 
+def powered(field: Field, maps: Array) -> Array:
+    maps = maps.astype(jnp.float32)
+    if field.power == 1:
+        return maps
+    soft = jnp.abs(maps) + 1e-6  # the small term keeps the gradient finite at 0
+    return maps * (jax.lax.rsqrt(soft) if field.power == 0.5 else soft ** (field.power - 1))
+
+
 def inputs(field: Field, maps: Array) -> Array:
     """A layer's normalised patches: [n, h, w, c] -> [n, positions, d]."""
-    maps = maps.astype(jnp.float32)
-    if field.power != 1:  # the small term keeps the gradient finite at 0
-        soft = jnp.abs(maps) + 1e-6
-        maps = maps * (jax.lax.rsqrt(soft) if field.power == 0.5 else soft ** (field.power - 1))
-    return whitening.normalize(
-        patches.extract(maps, size=field.size, stride=field.stride), eps=field.eps
-    )
+    x = patches.extract(powered(field, maps), size=field.size, stride=field.stride)
+    return whitening.normalize(x, eps=field.eps)
 
 
-def activate(layer: Layer, a: Array) -> Array:
-    return jnp.abs(a) if layer.activation == "abs" else a
+def filters_of(layer: Layer, cells: Any) -> Any:
+    """The filters of some simple cells, each with its cell's sign."""
+    k = len(layer.filters)
+    if layer.activation != "relu":
+        return layer.filters[cells]
+    return layer.filters[cells % k] * (1 - 2 * (cells >= k))[:, None].astype(np.float32)
 
 
-def _responder(layer: Layer, pool: bool) -> Any:
-    """A function from the map below to this layer's, with what all tiles share worked out once."""
-    filters = jnp.asarray(layer.filters)
-    filters = filters[layer.pooled] if pool else filters
-    (d, m), k = layer.whitener.matrix.shape, len(filters)
-    folded = d * k <= m * (d + k)
-    filters = matmul(filters, layer.whitener.matrix.T) if folded else filters
+def needed(layer: Layer, pool: bool) -> Array:
+    """The filters behind a layer's complex or simple cells."""
+    layer = dataclasses.replace(layer, filters=jnp.asarray(layer.filters))
+    return filters_of(layer, layer.pooled) if pool and layer.alone else layer.filters
+
+
+def cells_from(layer: Layer, pool: bool, scores: Array) -> Array:
+    """A layer's complex or simple cells [n, cells], from the `needed` filters' scores [n, k]."""
+    activate = activations.whole(layer.activation, layer.threshold)
+    if not pool or layer.groups is None:
+        return activate(scores)
     members = layer.groups.members
+    if not layer.alone:
+        return grouping.pool_rows(members, activate(scores).T).T
     members = jnp.where(members < 0, -1, jnp.searchsorted(layer.pooled, members))
+    return grouping.pool_rows(members, scores.T, activations.whole(layer.alone, 0)).T
 
-    def respond(maps: Array) -> Array:
-        x = inputs(layer.field, maps).reshape(-1, d)
+
+def scores_of(layer: Layer, filters: Array, z: Array) -> Array:
+    """[n, k] for whitened rows: products, or under "triangle" negated distances."""
+    a = matmul(z, filters.T)
+    if layer.activation != "triangle":
+        return a
+    squares = jnp.square(z).sum(axis=1)[:, None] + jnp.square(filters).sum(axis=1)[None] - 2 * a
+    return -jnp.sqrt(jnp.maximum(squares, 1e-12))
+
+
+def responder(layer: Layer, pool: bool) -> Callable[[Array], Array]:
+    """From normalised patches [n, d] to cells, with what all tiles share worked out once."""
+    pool = pool and layer.groups is not None
+    filters = needed(layer, pool)
+    (d, m), k = layer.whitener.matrix.shape, len(filters)
+    folded = d * k <= m * (d + k) and layer.activation != "triangle"
+    filters = matmul(filters, layer.whitener.matrix.T) if folded else filters
+
+    def respond(x: Array) -> Array:
         if folded:
             x = x - layer.whitener.mean[None]
         else:  # without the barrier, XLA transposes this product and makes it several times slower
             x = jax.lax.optimization_barrier(whitening.apply(layer.whitener, x))
-        if pool:
-            a = grouping.pool_rows(members, matmul(filters, x.T), lambda a: activate(layer, a)).T
-        else:
-            a = activate(layer, matmul(x, filters.T))
-        side = patches.positions(maps.shape[1], size=layer.field.size, stride=layer.field.stride)
-        return a.reshape(len(maps), side, side, -1)
+        cells_first = pool and layer.alone
+        scores = matmul(filters, x.T).T if cells_first else scores_of(layer, filters, x)
+        return cells_from(layer, pool, scores)
 
     return respond
+
+
+def side_of(network: Network) -> int:
+    """The positions along a side of the top layer's map of one crop."""
+    side = network.crop
+    for layer in network.layers:
+        side = patches.positions(side, size=layer.field.size, stride=layer.field.stride)
+    return side
 
 
 def forward(network: Network, images: Array, *, pool_last: bool = True) -> Array:
@@ -142,9 +204,17 @@ def forward(network: Network, images: Array, *, pool_last: bool = True) -> Array
     if not network.layers:
         return maps
     last = len(network.layers) - 1
-    steps = [_responder(layer, pool_last or i < last) for i, layer in enumerate(network.layers)]
-    most = 2**14 // len(network.layers) ** 2 if not on_cpu() else 16 if last == 0 else 256
-    return map_tiles(lambda x: functools.reduce(lambda x, step: step(x), steps, x), maps, most)
+    steps = [responder(layer, pool_last or i < last) for i, layer in enumerate(network.layers)]
+    sides = [side_of(network.lowest(count + 1)) for count in range(last + 1)]
+
+    def in_tile(maps: Array) -> Array:
+        for layer, respond, side in zip(network.layers, steps, sides, strict=True):
+            x = inputs(layer.field, maps)
+            maps = respond(x.reshape(-1, x.shape[2])).reshape(len(x), side, side, -1)
+        return maps
+
+    rows = 2**18 // len(steps) ** 2 if not on_cpu() else 256 if last == 0 else 4096
+    return map_tiles(in_tile, maps, max(rows // max(sides[0] ** 2, 16), 1))
 
 
 def input_shape(below: Network, field: Field) -> tuple[int, int]:
@@ -168,20 +238,22 @@ def _encode(network: Network, images: Array, index: int, pool: bool) -> Array:
     return forward(network.lowest(index + 1), images, pool_last=pool).reshape(len(images), -1)
 
 
-def check_images(network: Network, images: Any) -> None:
-    side = network.crop
-    shapes = (
-        [(side, side), (side, side, 1)]
-        if network.channels == 1
-        else [(side, side, network.channels)]
+def check_images(network: Network, images: Any, *, whole: bool = False) -> None:
+    """That they are crops or, if `whole`, at least as large as one."""
+    side, depth = network.crop, [network.channels] * (network.channels > 1)
+    sides = images.shape[1:3]
+    fits = len(sides) == 2 and (min(sides) >= side if whole else sides == (side, side))
+    shape = ", ".join(map(str, ["n", *(("h", "w") if whole else (side, side)), *depth]))
+    remedy = (
+        f"give [{shape}], at least {side} pixels a side" if whole else f"resize them to [{shape}]"
     )
     require(
-        images.shape[1:] in shapes and len(images),
-        f"the images are {images.shape}; resize them to [n, {', '.join(map(str, shapes[0]))}]",
+        fits and list(images.shape[3:]) in (depth, [network.channels]) and len(images),
+        f"the images are {images.shape}; {remedy}",
     )
     if jnp.issubdtype(images.dtype, jnp.floating) and not isinstance(images, jax.core.Tracer):
         with jax.ensure_compile_time_eval():
-            peak = float(abs(images).max())
+            peak = float(np.maximum(images.max(), -images.min()))
         require(np.isfinite(peak), "the images hold NaN or infinity; mend those")
         require(not 0 < peak <= 1, "the images are floats within 0-1; multiply them by 255")
 
@@ -200,4 +272,6 @@ def group_sizes(network: Network, layer: str | None = None) -> Array:
     """How many simple cells each cell of `layer` pools; by default, of the top complex cells."""
     index, pool = locate(network, layer)
     found = network.layers[index]
-    return found.groups.sizes if pool or layer is None else jnp.ones(len(found.filters), jnp.int32)
+    if found.groups is not None and (pool or layer is None):
+        return found.groups.sizes
+    return jnp.ones(found.cells, jnp.int32)

@@ -45,6 +45,15 @@ def signed_json(value: list[Any] | dict[str, Any]) -> str:
     return f"{text[0]}{_BLANKS}{text[1:]}\n"
 
 
+def checked_name(name: str) -> str:
+    """A name that a user gave to a result, which becomes its file's."""
+    require(
+        re.fullmatch(r"\w[\w .+-]*", name),
+        f"the name is {name!r}; use letters, digits, and - _ . or spaces",
+    )
+    return name
+
+
 def check(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse a place that holds an input, or anything else that is not jfeat's own."""
     place = storage.locate(path)

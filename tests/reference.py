@@ -88,6 +88,12 @@ def grow(filters, seed, tau, delta, signed):
     return members
 
 
+def pool_grid(maps, grid):
+    n, rows, columns, cells = maps.shape
+    fine = maps.repeat(grid, 1).repeat(grid, 2)
+    return fine.reshape(n, grid, rows, grid, columns, cells).mean((2, 4))
+
+
 def encode(network, images):
     """Every layer's responses, by name."""
     maps, found = f64(images).reshape(*images.shape[:3], -1), {}
@@ -97,17 +103,23 @@ def encode(network, images):
             extract(np.sign(maps) * np.abs(maps) ** field.power, field.size, field.stride),
             field.eps,
         )
-        a = (x - f64(layer.whitener.mean)) @ f64(layer.whitener.matrix) @ f64(layer.filters).T
-        simple = np.abs(a) if layer.activation == "abs" else a
-        pooled = np.stack(
-            [simple[..., row[row >= 0]].max(-1) for row in np.asarray(layer.groups.members)], -1
-        )
-        found |= {
-            f"simple{number}": simple.reshape(len(x), -1),
-            f"complex{number}": pooled.reshape(len(x), -1),
-        }
+        z, filters = (x - f64(layer.whitener.mean)) @ f64(layer.whitener.matrix), f64(layer.filters)
+        a = z @ filters.T
+        if layer.activation == "triangle":
+            distances = np.linalg.norm(z[:, :, None] - filters, axis=-1)
+            a = np.maximum(distances.mean(-1, keepdims=True) - distances, 0)
+        elif layer.activation == "relu":
+            a = np.maximum(np.concatenate([a, -a], -1) - layer.threshold, 0)
+        elif layer.activation != "linear":
+            a = np.abs(a) if layer.activation == "abs" else f64(layer.activation(a))
+        found[f"simple{number}"] = a.reshape(len(x), -1)
+        if layer.groups:
+            a = np.stack(
+                [a[..., row[row >= 0]].max(-1) for row in np.asarray(layer.groups.members)], -1
+            )
+            found[f"complex{number}"] = a.reshape(len(x), -1)
         side = round(x.shape[1] ** 0.5)
-        maps = pooled.reshape(len(x), side, side, -1)
+        maps = a.reshape(len(x), side, side, -1)
     return found
 
 

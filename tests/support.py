@@ -13,7 +13,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 import jfeat
+from jfeat.grouping import Groups
+from jfeat.network import Field, make_layer
 from jfeat.runs.folder import Run
+from jfeat.whitening import Whitener
 
 ROOT = Path(__file__).parents[1]
 KEY = jax.random.key(0)
@@ -65,6 +68,25 @@ def crash_after(monkeypatch, checkpoints):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def drawn(crop, channels, *layers, filters=7):
+    """A network of random layers, each given as (size, stride, activation, groups)."""
+    network, rng = jfeat.Network(crop=crop, channels=channels), np.random.default_rng(0)
+    for size, stride, activation, count in layers:
+        d, field = size**2 * channels, Field(size, stride, 0.1, 0.5 if network.layers else 1.0)
+        m = min(d, 20)
+        whitener = Whitener(normal(d) / 9, normal(d, m) / d**0.5, normal(m, d))
+        parts, how = (field, whitener, normal(filters, m, seed=1) / m**0.5), {"threshold": 0.2}
+        layer = make_layer(*parts, activation=activation, **how)
+        channels = count or layer.cells
+        if count:
+            members = np.stack([rng.permutation(layer.cells)[:3] for _ in range(count)])
+            members[1::2, 2] = -1
+            groups = Groups(members.astype(np.int32), np.zeros(count, bool), layer.cells)
+            layer = make_layer(*parts, groups, activation=activation, **how)
+        network = network.stack(layer)
+    return network
 
 
 def scene(seed, width, height):

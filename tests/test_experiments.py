@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import jfeat
 from jfeat.report import probe, probe_set
@@ -145,3 +146,23 @@ def test_the_benchmark_judges_everyone_alike(tmp_path):
     )
     results = json.loads((tmp_path / "b.json").read_text())["races"][0]["results"]
     assert results["jfeat"]["score"] == pytest.approx(results["scikit-learn"]["score"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "triangle",
+        *(pytest.param(name, marks=slow) for name in ("relu", "random", "complex", "deep")),
+    ],
+)
+def test_cifar10(recipe, tmp_path):
+    for name, images in {"rings": support.rings(30, 32), "scenes": support.scenes(30)}.items():
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for i, image in enumerate(images):
+            Image.fromarray(image).save(tmp_path / "images" / name / f"{i}.png")
+    images, options = (
+        tmp_path / "images",
+        ("--recipe", recipe, "--shrink", 16 if recipe in ("complex", "deep") else 200),
+    )
+    experiment("cifar10", images, "--test", images, "--out", tmp_path / "run", *options)
+    assert json.loads((tmp_path / "run/classifiers/cifar10.json").read_text())["accuracy"] > 0.9

@@ -38,6 +38,22 @@ def test_growth_matches_the_reference(seed, tau, delta, signed):
     assert found[:8] == [reference.grow(filters, seed, tau, delta, signed) for seed in range(8)]
 
 
+@given(st.integers(0, 999), st.floats(0.3, 0.9), st.floats(0.6, 1.4), st.booleans())
+def test_growth_along_links_is_the_same_unless_it_says_so(seed, tau, delta, signed):
+    filters, options = normal(45, 4, seed=seed), {"tau": tau, "delta": delta, "signed": signed}
+    seeds, near = np.arange(150) % 45, grouping.neighbours(filters, 6, signed=signed)
+    found, expected = (grouping.grow(filters, seeds, near=own, **options) for own in (near, None))
+    for own, whole, cut in zip(lists(found), lists(expected), found.truncated, strict=True):
+        assert own == (whole[: len(own)] if cut else whole)
+        assert len(own) >= 6 or not cut
+
+
+def test_every_distinct_group_is_kept_once():
+    groups = made_of([[5], [1, 0], [2, 1, 0], [0, 1], [0, 1, 2], [3, 4]], 6)
+    assert lists(grouping.distinct(groups)) == [[2, 1, 0], [1, 0], [3, 4]]
+    assert lists(grouping.distinct(groups, min_size=9)) == [[2, 1, 0]]
+
+
 def test_links_chain():
     groups = grouping.grow(
         at_angles([0, 20, 40, 90]), np.arange(4), tau=0.2**0.5, delta=1.5, signed=True

@@ -2,7 +2,7 @@
 
 python experiments/benchmarks/stages.py decoding [--images 48000] [--rounds 10] [--zipped]
 python experiments/benchmarks/stages.py listing  [--files 140000 1400000]
-python experiments/benchmarks/stages.py grouping [--k 150000] [--d 512] [--seeds 4096]
+python experiments/benchmarks/stages.py grouping [--k 150000] [--d 512] [--seeds N] [--filters RUN]
 """
 
 import contextlib
@@ -108,10 +108,13 @@ def listing(files: tuple[int, ...] = (140_000, 1_400_000)) -> None:
             print(f"{count:,} files: {_seconds(lambda: list_images(folder)):.2f} s")
 
 
-def grouping(k: int = 150_000, d: int = 512, seeds: int = 4096, filters: str | None = None) -> None:
+def grouping(
+    k: int = 150_000, d: int = 512, seeds: int | None = None, filters: str | None = None
+) -> None:
     """Deriving τ, growing and selecting groups, against one k x k product at the float32 rate.
 
     Args:
+        seeds: By default, every cell, and every distinct group is then kept.
         filters: A finished run, whose top layer's filters to use. By default they lie on smooth
             arcs of 50, like shifted copies of one pattern.
     """
@@ -131,7 +134,8 @@ def grouping(k: int = 150_000, d: int = 512, seeds: int = 4096, filters: str | N
         angles = rng.uniform(0, np.pi, (k, 1)).astype(np.float32)
         points = np.cos(angles) * ends[0] + np.sin(angles) * ends[1]
         points += rng.standard_normal((k, d), np.float32) / 4
-    (k, d), config = points.shape, dataclasses.replace(SECOND_LAYER, seeds=seeds, tau=None)
+    (k, d), config = points.shape, dataclasses.replace(SECOND_LAYER, seeds=seeds)
+    config = config if seeds else dataclasses.replace(config, groups="all")
     began = time.perf_counter()
     _, figures = fit_groups(jax.random.key(0), jfeat.make_mesh(), points, config, "complex")
     seconds = time.perf_counter() - began

@@ -14,7 +14,7 @@ from jfeat.data.rows import HostRows
 from jfeat.kmeans import Objective, assignment
 from jfeat.kmeans.plan import Plan
 from jfeat.parallel import mesh as meshes
-from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL
+from jfeat.parallel.mesh import BY_DATA, BY_MODEL, MODEL
 
 
 @functools.cache
@@ -30,14 +30,13 @@ def _compiled(mesh: Mesh, plan: Plan) -> tuple[Any, Any]:
 
 
 def _on_mesh(rows: HostRows, centroids: Any, objective: Objective, m: int) -> Iterator[Any]:
-    mesh, size, shards = rows.mesh, rows.size, rows.mesh.shape[DATA]
+    mesh = rows.mesh
     ready, scored = _compiled(mesh, plan_on(mesh, objective, rows.n, *centroids.shape, ranks=m))
     given = ready(meshes.deal(mesh, centroids, axis=MODEL))
 
     def label(index: int) -> list[np.ndarray]:
-        new = [s * size + rows.unseen((index * shards + s) * size) for s in range(shards)]
         found = meshes.to_host(mesh, scored(given, rows.batch(index)[0]))
-        return [a[np.concatenate(new)] for a in found]
+        return [a[rows.numbers(index) < rows.n] for a in found]
 
     return in_order(label, range(rows.batches), mesh)
 

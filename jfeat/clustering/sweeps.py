@@ -3,7 +3,7 @@
 import collections
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,6 +20,17 @@ from jfeat.parallel import mesh as meshes
 T = TypeVar("T")
 
 
+def prefetched(work: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
+    """`map(work, items)` on threads, which keep only a little ahead."""
+    with ThreadPoolExecutor(workers) as pool:
+        running: collections.deque[Future[T]] = collections.deque()
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) == workers + 2:  # so that a slow item leaves no thread idle
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
 def in_order(
     work: Callable[[Any], T], items: Sequence[Any], mesh: Mesh, *, threads: bool = True
 ) -> Iterator[T]:
@@ -32,13 +43,7 @@ def in_order(
     if workers <= 1 or not threads or mesh.size > 1 or not meshes.is_cpu(mesh):
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(workers) as pool:
-        running: collections.deque[Future[T]] = collections.deque()
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) == workers + 2:  # so that a slow item leaves no thread idle
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
+    yield from prefetched(work, items, workers)
 
 
 def sweep(

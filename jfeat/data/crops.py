@@ -196,6 +196,15 @@ class Crops:
         order = np.argsort(numbers)[(numbers < 0).sum() :]
         return [array[order] for array in arrays]
 
+    def first(self, count: int) -> np.ndarray:
+        """The first `count` crops that `stream` gives."""
+        found: list[np.ndarray] = []
+        for batch, _ in self.stream((count // self.usable + 1) * self.count, min(count, 4096)):
+            found.append(batch)
+            if sum(map(len, found)) >= count:
+                break
+        return np.concatenate(found)[:count]
+
     def stream(self, total: int, size: int = 4096) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The first `total` crops: batches of uint8 [n, side, side, channels], and images."""
         size = min(size, self.length(total))

@@ -179,10 +179,15 @@ def thumbnail(raw: Any, geometry: Geometry) -> Picture:
     return _decode_any(raw, geometry.channels, geometry)
 
 
+def whole(raw: Any, channels: int) -> np.ndarray:
+    """All the pixels of what `thumbnail` takes."""
+    return _decode_any(raw, channels, None).pixels
+
+
 def read_image(path: str | os.PathLike[str], *, colour: bool = False) -> np.ndarray:
     """An image file as upright uint8 pixels: grey [h, w], or [h, w, 3] in colour."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about metadata that is not used
-            return _decode_any(os.fspath(path), 3 if colour else 1, None).pixels
+            return whole(os.fspath(path), 3 if colour else 1)
     except Exception as error:  # decoders raise many kinds
         raise InputError(f"cannot read {path}: {reason(error)}") from error

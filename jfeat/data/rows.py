@@ -74,6 +74,11 @@ class Indexed(Rows):
     def take(self, at: np.ndarray) -> np.ndarray:
         """The float32 rows with these increasing numbers."""
 
+    def numbers(self, index: int) -> np.ndarray:
+        """Of the rows in a batch, over all shards. Padding and repeats have the number `n`."""
+        size = self.size * self.mesh.shape[DATA]
+        return np.minimum(np.arange(index * size, (index + 1) * size), self.n)
+
     def weigh(self, at: np.ndarray) -> np.ndarray:
         return np.ones(len(at), np.float32) if self.weights is None else self.weights[at]
 
@@ -185,10 +190,14 @@ class HostRows(Indexed):
             for i in range(first, last + 1)
         ]
 
-    def unseen(self, start: int) -> np.ndarray:
-        """The places, in the batch that `_read` gives, of the rows from `start` on."""
-        stop = min(start + self.size, self.n)
-        return np.arange(start, stop) - max(stop - self.size, 0)
+    def numbers(self, index: int) -> np.ndarray:
+        shards = self.mesh.shape[DATA]
+        numbers = np.full((shards, self.size), self.n)
+        for shard, own in enumerate(numbers):
+            start = (index * shards + shard) * self.size
+            new = np.arange(start, stop := min(start + self.size, self.n))
+            own[new - max(stop - self.size, 0)] = new  # where `_read` puts them
+        return numbers.ravel()
 
     def _read(self, start: int) -> tuple[Any, np.ndarray]:
         """A shard's batch. The last overlaps the one before, where its rows weigh 0."""

@@ -27,6 +27,7 @@ class Source(NamedTuple):
     stamp: str | None  # changes when the images do; None if that cannot be known
     # The images with these increasing numbers, in any order, as picklable jobs for the decoders.
     jobs: Callable[[Sequence[int]], Iterator[Iterable[Item]]]
+    classes: Callable[[], list[str | None]] | None = None  # if its images carry labels
 
 
 class Entry(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ def digest(texts: Iterable[str]) -> str:
     return hashed.hexdigest()[:24]
 
 
+def _folder_of(name: str) -> str | None:
+    return unicodedata.normalize("NFC", os.path.basename(os.path.dirname(name))) or None
+
+
 class Manifest:
     """The images of some sources, numbered in a stable order. Nothing is decoded yet."""
 
@@ -41,6 +46,14 @@ class Manifest:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def classes(self) -> list[str | None]:
+        """Each image's label if its source has those, and otherwise the name of its folder."""
+        return [
+            name
+            for source in self.sources
+            for name in (source.classes() if source.classes else map(_folder_of, source.names))
+        ]
 
     def jobs(self, numbers: np.ndarray) -> Iterator[tuple[int, Iterable[Item]]]:
         """Decoding jobs for increasing `numbers`, each with the offset of its items' numbers."""

@@ -17,7 +17,7 @@ from jfeat.data.account import Account, counted
 from jfeat.data.images import Geometry
 from jfeat.data.sources import Manifest, digest
 from jfeat.data.worker import FACTS
-from jfeat.errors import InputError, require
+from jfeat.errors import InputError
 
 FLAT = 4  # grey levels, below which an image shows nothing
 _LAYOUT = "2"  # part of a store's stamp; change it when decoding or the files change
@@ -74,15 +74,8 @@ def _whole_rows(folder: Path, count: int, geometry: Geometry) -> np.ndarray | No
 
 
 def _make_room(folder: Path, count: int, geometry: Geometry) -> None:
-    needed, free = (
-        count * geometry.short * geometry.long * geometry.channels,
-        shutil.disk_usage(folder).free,
-    )
-    require(
-        needed < free,
-        f"the thumbnails need {needed / 1e9:.1f} GB and {cache.folder()} has {free / 1e9:.1f} GB "
-        "free; set JFEAT_CACHE to a folder on a larger disk",
-    )
+    needed = count * geometry.short * geometry.long * geometry.channels
+    cache.require_room(needed, "the thumbnails")
     with open(folder / "pixels", "wb") as file:
         file.truncate(needed)
 

@@ -1,5 +1,6 @@
 """Prepared TFDS data sets, without TensorFlow or the network."""
 
+import functools
 import io
 import json
 import os
@@ -46,6 +47,22 @@ class _TFRecords:
             return file.read(size)
 
 
+def _feature(record: bytes, key: str) -> Any:
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    return tf_example_pb2.Example.FromString(record).features.feature[key]
+
+
+def _classes(records: Any, features: Any) -> list[str | None]:
+    """From the feature "label", or else the first class label."""
+    keys = sorted(k for k, v in features.items() if isinstance(v, tfds.features.ClassLabel))
+    if not keys:
+        return [None] * len(records)
+    key = "label" if "label" in keys else keys[0]
+    numbers = (_feature(records[i], key).int64_list.value[0] for i in range(len(records)))
+    return [features[key].int2str(number) if number >= 0 else None for number in numbers]
+
+
 class _Images:
     """One feature of each record. No other is decoded."""
 
@@ -56,10 +73,7 @@ class _Images:
         return len(self._records)
 
     def __getitem__(self, number: int) -> Any:
-        from tensorflow_datasets.proto import tf_example_pb2
-
-        example = tf_example_pb2.Example.FromString(self._records[number])
-        (data,) = example.features.feature[self._key].bytes_list.value
+        (data,) = _feature(self._records[number], self._key).bytes_list.value
         if not self._is_float:
             return data
         with Image.open(io.BytesIO(data), formats=["PNG"]) as image:  # a float's bytes, as RGBA
@@ -107,4 +121,5 @@ def data_set(spec: str) -> Source:
         records = builder.as_data_source(split=split, deserialize_method=raw)
     images = _Images(records, key, info.features[key].np_dtype == np.float32)
     stamp = f"{builder.data_dir}:{key}:{[stamp_of(shard.filename) for shard in shards]}"
-    return indexed.indexable(images, spec, stamp)
+    classes = functools.partial(_classes, records, info.features)
+    return indexed.indexable(images, spec, stamp)._replace(classes=classes)

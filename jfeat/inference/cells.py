@@ -7,17 +7,17 @@ from jax.sharding import Mesh
 
 from jfeat.arrays import ceil_div
 from jfeat.grouping import Groups
-from jfeat.network import Layer, Network, locate
+from jfeat.network import Layer, Network, filters_of, locate
 from jfeat.parallel import mesh as meshes
 
 
 def members_of(network: Network, name: str | None) -> np.ndarray:
-    """[cells, width]: the filters behind each cell of a layer, then -1."""
+    """[cells, width]: the simple cells behind each cell of a layer, then -1."""
     index, pool = locate(network, name)
     layer = network.layers[index]
-    if pool:
+    if pool and layer.groups:
         return np.asarray(layer.groups.members)
-    return np.arange(len(layer.filters), dtype=np.int32)[:, None]
+    return np.arange(layer.cells, dtype=np.int32)[:, None]
 
 
 def _used(members: np.ndarray) -> np.ndarray:
@@ -25,15 +25,24 @@ def _used(members: np.ndarray) -> np.ndarray:
 
 
 def cut_down(layer: Layer, members: np.ndarray, filters: int | None = None) -> Layer:
-    """A layer whose groups are `members`, with only their filters, repeated up to `filters`."""
+    """A layer whose groups are `members`, with only the filters that they need.
+
+    If each cell needs just its own, those are repeated up to `filters`.
+    """
+    whole = np.zeros(len(members), bool)
+    if not layer.alone:
+        groups = Groups(members, whole, layer.cells)  # type: ignore[arg-type]
+        return dataclasses.replace(layer, groups=groups, pooled=None)
     used = _used(members)
     count = filters or len(used)
     own = np.where(members < 0, -1, np.searchsorted(used, members)).astype(np.int32)
+    on_host = dataclasses.replace(layer, filters=np.asarray(layer.filters))  # type: ignore[arg-type]
     return dataclasses.replace(
         layer,
-        filters=np.asarray(layer.filters)[np.resize(used, count)],
-        groups=Groups(own, np.zeros(len(own), bool), count),  # type: ignore[arg-type]
+        filters=filters_of(on_host, np.resize(used, count)),
+        groups=Groups(own, whole, count),  # type: ignore[arg-type]
         pooled=np.arange(count, dtype=np.int32),
+        activation=layer.alone,
     )
 
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jfeat import outputs, storage
 from jfeat.arrays import even_tile
+from jfeat.clustering.sweeps import in_order
 from jfeat.data import store
 from jfeat.data.images import Geometry
 from jfeat.data.npy import write_header
@@ -24,14 +25,17 @@ from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
 
 
-def _in_batches(
+def in_batches(
     mesh: Mesh, run: Callable[[Array], Array], images: Any, rows: np.ndarray, width: int
 ) -> Iterator[np.ndarray]:
     """`run(images[rows])` a batch at a time, if each image gives `width` values."""
     size = even_tile(len(rows), mesh.size * min(max(2**22 // width, 64), 4096), mesh.size)
-    for start in range(0, len(rows), size):
+
+    def of_batch(start: int) -> np.ndarray:
         batch = meshes.deal(mesh, images[np.resize(rows[start : start + size], size)])
-        yield meshes.to_host(mesh, run(batch))[: min(size, len(rows) - start)]
+        return meshes.to_host(mesh, run(batch))[: min(size, len(rows) - start)]
+
+    return in_order(of_batch, range(0, len(rows), size), mesh)
 
 
 @functools.cache
@@ -49,7 +53,7 @@ def seen_by(network: Network, name: str, images: np.ndarray, mesh: Mesh) -> np.n
     bare = below.stack(cells.cut_down(top, np.zeros((1, 1), np.int32)))
     run = functools.partial(_seer(mesh), meshes.replicate(mesh, bare))
     width = input_shape(below, top.field)[0] * top.filters.shape[1]
-    return np.concatenate(list(_in_batches(mesh, run, images, np.arange(len(images)), width)))
+    return np.concatenate(list(in_batches(mesh, run, images, np.arange(len(images)), width)))
 
 
 @functools.cache
@@ -69,8 +73,8 @@ def encoded(
     below, top = network.lowest(index), network.layers[index]
     given = meshes.replicate(mesh, below), cells.share_out(mesh, top, members)
     width = input_shape(below, top.field)[0] * len(members)
-    run = functools.partial(_encoder(mesh, pool), *given)
-    for batch in _in_batches(mesh, run, images, rows, width):
+    run = functools.partial(_encoder(mesh, pool or not top.alone), *given)
+    for batch in in_batches(mesh, run, images, rows, width):
         yield np.ascontiguousarray(batch[:, :, : len(members)]).reshape(len(batch), -1)
 
 

@@ -114,8 +114,24 @@ def search(book: Codebook, rows: Quantized) -> Candidates:
     in_block = functools.partial(_in_block, rows=rows, fold=fold, lanes=lanes)
     if blocks == 1:
         return in_block(book)
-    parts = lax.map(in_block, jax.tree.map(lambda a: a.reshape(blocks, -1, *a.shape[1:]), book))
+    parts = lax.map(  # a slice that is fused into the fold would stop XLA vectorising it
+        lambda block: in_block(lax.optimization_barrier(block)),
+        jax.tree.map(lambda a: a.reshape(blocks, -1, *a.shape[1:]), book),
+    )
     return joined(parts, len(book.codes) // blocks)
+
+
+def _in_best_groups(found: Candidates, m: int) -> Candidates:
+    """The `m` runs of `GROUP` candidates with the least minima, which hold the `m` nearest."""
+    count, n = found.labels.shape
+    squares = jnp.pad(found.squares, ((0, -count % GROUP), (0, 0)), constant_values=jnp.inf)
+    least = squares.reshape(-1, GROUP, n).min(axis=1)
+    groups = jnp.sort(lax.top_k(-least.T, m)[1], axis=1).T  # in order, so that ties stay in theirs
+    at = (GROUP * groups[:, None] + jnp.arange(GROUP, dtype=jnp.int32)[None, :, None]).reshape(
+        -1, n
+    )
+    labels, squares = (jnp.take_along_axis(a, at, 0, mode="clip") for a in (found.labels, squares))
+    return Candidates(labels, squares, found.rest)
 
 
 def nearest(found: Candidates, m: int, *, sort: bool = False) -> Candidates:
@@ -126,6 +142,8 @@ def nearest(found: Candidates, m: int, *, sort: bool = False) -> Candidates:
     count = len(found.labels)
     if count <= m:
         return found
+    if count >= 4 * GROUP * (m + 1) and sort:
+        found = _in_best_groups(found, m + 1)
     if sort or m > 2 * FOLD:
         negated, at = (a.T for a in lax.top_k(-found.squares.T, m + 1))
         following = -negated[m]

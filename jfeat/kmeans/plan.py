@@ -13,6 +13,7 @@ from jfeat.kmeans.objectives import Objective, check_objective
 SHORTLIST = (
     8  # centroids that a row remembers, at most; each doubling saves a tenth of the searches
 )
+FEW_RANKS = 4  # beyond which neighbouring ranks are too close for lanes or low precisions
 MOVERS = 16  # the centroids that moved most are one in this many
 # Operations in a pass, below which bounds and low precisions cost more to compile than they save.
 # Below a hundredth of this, so does any product.
@@ -43,6 +44,8 @@ class Plan:
         """So many that a row's nearest few seldom share one. One lane gives a true runner-up."""
         if self.shortlist == 1:
             return 1
+        if self.ranks > FEW_RANKS:
+            return self.k
         return max(8 * self.shortlist, 32 * self.ranks * (self.ranks - 1))
 
 
@@ -71,7 +74,7 @@ def make_plan(
     large = work >= WORTHWHILE
     skips = large and passes > 1 and precision is None
     # Quantizing a row costs as much as its float32 product with some 200 centroids.
-    rounds = large and d >= 16 and k * max(passes, 1) >= 256
+    rounds = large and d >= 16 and k * max(passes, 1) >= 256 and ranks <= FEW_RANKS
     first = precision or ("int8" if rounds else "float32")
     precisions = get_args(Precision)
     wanted = precisions[precisions.index(first) : -1]

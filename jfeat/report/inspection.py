@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from jfeat import outputs, storage
 from jfeat.config import Config
@@ -32,6 +33,11 @@ def _sizes(sides: np.ndarray) -> str:
     return f"Sizes, longer side first: {least} to {most}; the median is {middle}"
 
 
+def sheet_of(crops: Crops, rows: int) -> Image.Image:
+    """The crops that a run begins with."""
+    return pictures.grid(crops.first(COLUMNS * rows), COLUMNS, max(64 // crops.size, 1))
+
+
 def inspect(
     sources: Any,
     sheet: storage.PathLike,
@@ -50,9 +56,7 @@ def inspect(
     lines += [_sizes(crops.facts["sides"][usable])] if len(usable) else []
     lines += account.details(None) if everything else account.details()
     if len(usable):
-        batches = crops.stream(max(COLUMNS * ROWS * crops.count // len(usable), 1), COLUMNS * ROWS)
-        found = np.concatenate([batch for batch, _ in batches])[: COLUMNS * ROWS]
-        pictures.save(pictures.grid(found, COLUMNS, max(64 // config.crop, 1)), sheet)
+        pictures.save(sheet_of(crops, ROWS), sheet)
         lines.append(f"Wrote {sheet}")
     try:
         store.require_usable(crops.manifest, crops.facts, account)

@@ -12,12 +12,12 @@ import optax
 from jax import Array
 from jax.scipy.ndimage import map_coordinates
 
-from jfeat import grouping, metrics, whitening
+from jfeat import metrics, whitening
 from jfeat.errors import require
 from jfeat.grouping import Groups
-from jfeat.inference.cells import members_of
-from jfeat.network import Layer, Network, activate, locate, whitened
-from jfeat.report.probe import respond
+from jfeat.inference.cells import cut_down, members_of
+from jfeat.network import Layer, Network, cells_from, locate, needed, scores_of, whitened
+from jfeat.report.probe import responses_of
 from jfeat.report.probe_set import FILL, Pictures
 
 STEPS = {
@@ -97,9 +97,10 @@ def curves(
 
 def random_groups(layer: Layer, seed: int = 0) -> Groups:
     """Groups of the same sizes as the layer's, with members drawn at random: a control."""
+    assert layer.groups
     rng, members = np.random.default_rng(seed), np.asarray(layer.groups.members)
     drawn = np.stack(
-        [rng.choice(len(layer.filters), members.shape[1], replace=False) for _ in members]
+        [rng.choice(layer.groups.cells, members.shape[1], replace=False) for _ in members]
     )
     return dataclasses.replace(layer.groups, members=jnp.where(members < 0, -1, drawn))
 
@@ -119,7 +120,7 @@ def shift_tolerance(network: Network, images: np.ndarray, most: int = 3) -> dict
     def left(members: Array) -> list[float]:
         def at(down: int, across: int) -> np.ndarray:
             window = images[:, middle + down :, middle + across :][:, :size, :size]
-            return np.asarray(respond(layer, see(window), members))
+            return responses_of(layer, see(window), np.asarray(members))
 
         still = at(0, 0)
         best, mean = still >= np.quantile(still, 0.99, axis=0), still.mean(axis=0)
@@ -130,6 +131,8 @@ def shift_tolerance(network: Network, images: np.ndarray, most: int = 3) -> dict
         above = np.mean(moves, axis=1).mean(axis=1, where=best) - mean
         return (above / above[0]).mean(axis=1).tolist()
 
+    require(layer.groups, "the first layer has no groups to compare; train it with some")
+    assert layer.groups
     members = layer.groups.members
     kinds = {
         "groups": members,
@@ -140,7 +143,8 @@ def shift_tolerance(network: Network, images: np.ndarray, most: int = 3) -> dict
 
 
 @functools.partial(jax.jit, static_argnames=("index", "steps"))
-def _ascend(network: Network, index: int, members: Array, start: Array, steps: int) -> Array:
+def _ascend(network: Network, index: int, start: Array, steps: int) -> Array:
+    """From each image, for the group of the same number."""
     layer, side = network.layers[index], network.crop
 
     def picture(z: Array) -> Array:  # smooth and of fixed contrast, or the optimum is noise
@@ -150,11 +154,7 @@ def _ascend(network: Network, index: int, members: Array, start: Array, steps: i
     def loss(z: Array) -> Array:
         seen = whitened(network, picture(z), index)
         middle = seen[:, seen.shape[1] // 2]
-
-        def of_cells(cells: Array) -> Array:
-            return activate(layer, jnp.sum(layer.filters[cells] * middle, axis=1))
-
-        return -grouping.pooled(members, of_cells).sum()
+        return -jnp.trace(cells_from(layer, True, scores_of(layer, needed(layer, True), middle)))
 
     optimiser = optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
@@ -183,6 +183,6 @@ def preferred_stimuli(
     start = (
         np.random.default_rng(0).normal(size=shape) if start is None else np.reshape(start, shape)
     )
-    return np.asarray(
-        _ascend(network, locate(network, layer)[0], members, start.astype(np.float32), steps)
-    )
+    index = locate(network, layer)[0]
+    few = network.lowest(index).stack(cut_down(network.layers[index], members))
+    return np.asarray(_ascend(few, index, start.astype(np.float32), steps))

@@ -2,100 +2,43 @@
 
 import base64
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from jfeat import outputs, storage
 from jfeat.data.crops import Crops
 from jfeat.errors import InputError, reading, require
-from jfeat.inference.cells import members_of
 from jfeat.monitor import Monitor
-from jfeat.network import Network
+from jfeat.network import Network, side_of
 from jfeat.parallel import hosts
-from jfeat.report import invariance, pictures, plots, probe
-from jfeat.report.stimuli import Stimuli, top_stimuli
+from jfeat.report import classifiers, invariance, pictures, plots, probe
+from jfeat.report.gallery import gallery
+from jfeat.report.inspection import sheet_of
 from jfeat.runs import model_file
 from jfeat.runs.folder import METRICS, Run
 
 log = logging.getLogger("jfeat")
-
-BROWSED_GROUPS, BROWSED_CELLS, SHOWN_MEMBERS = 24, 480, 16
 
 
 def _embedded(picture: Any) -> str:
     return f"data:image/png;base64,{base64.b64encode(pictures.png(picture)).decode()}"
 
 
-def _cells(network: Network, crops: Crops, probes: dict[str, Any], total: int) -> dict[str, Any]:
-    """Figure 4 for each probe of the top layer, and cells to browse."""
-    simple, pooled = network.names[-2:]
-    members = [row[row >= 0][:SHOWN_MEMBERS].tolist() for row in members_of(network, pooled)]
-    count = len(network.layers[-1].filters)
-    best = {
-        title: {
-            name: [entry["cell"] for entry in result["layers"][name]["best"]]
-            for name in (simple, pooled)
-        }
-        for title, result in probes.items()
-        if {simple, pooled} <= set(result["layers"])
-    }
-    largest = np.argsort([-len(row) for row in members], kind="stable")[:BROWSED_GROUPS].tolist()
-    browsed = np.unique(np.linspace(0, count - 1, BROWSED_CELLS).astype(int)).tolist()
-    groups = sorted({*largest, *(cells[pooled][0] for cells in best.values())})
-    singles = {
-        *browsed,
-        *(c for g in groups for c in members[g]),
-        *(c for cells in best.values() for c in cells[simple]),
-    }
-    found = top_stimuli(network, crops, {simple: sorted(singles), pooled: groups}, total)
-    zoom = max(64 // network.crop, 1)
-
-    def means(cells: list[int]) -> np.ndarray:
-        return pictures.stretched(np.stack([found[simple, cell].mean for cell in cells]))
-
-    def browse(name: str, cell: int, parts: list[int]) -> dict[str, Any]:
-        top: Stimuli = found[name, cell]
-        return {
-            "cell": cell,
-            "mean": pictures.mosaic([means(parts)]),
-            "top": pictures.grid(top.crops[:8], 8),
-            "files": [crops.manifest.names[image] for image in dict.fromkeys(top.images[:8])],
-        }
-
-    figures = {}
-    for title, cells in best.items():
-        one, group = cells[simple][0], cells[pooled][0]
-        preferred = invariance.preferred_stimuli(
-            network, simple, cells[simple], means(cells[simple])
-        )
-        figures[title] = {
-            f"Figure 4a: the top stimuli of {simple} cell {one}": pictures.grid(
-                found[simple, one].crops[:42], 14, zoom
-            ),
-            "Figure 4b: the means of the best simple cells' top 100 stimuli": pictures.mosaic(
-                [means(cells[simple])], zoom
-            ),
-            "Their preferred stimuli, by gradient ascent from those means": pictures.mosaic(
-                [preferred], zoom
-            ),
-            f"Figure 4c: the members of {pooled} cell {group}": pictures.grid(
-                means(members[group]), 14, zoom
-            ),
-            "Figure 4d: its top stimuli": pictures.grid(found[pooled, group].crops[:42], 14, zoom),
-        }
-    return {
-        "figures": figures,
-        "browse": {
-            f"The largest groups of {pooled}, member by member": [
-                browse(pooled, g, members[g]) for g in largest
-            ],
-            f"{len(browsed):,} of the {count:,} cells of {simple}": [
-                browse(simple, c, [c]) for c in browsed
-            ],
-        },
-    }
+def _layers(network: Network) -> Iterator[list[str]]:
+    """A row about each layer."""
+    for count, layer in enumerate(network.layers, 1):
+        below, side = network.lowest(count - 1), side_of(network.lowest(count))
+        size, (d, m) = layer.field.size, layer.whitener.matrix.shape
+        yield [
+            str(count),
+            f"{size} × {size} × {d // size**2} of {below.names[-1] if below.layers else 'pixels'}",
+            f"{side} × {side}",
+            f"{m:,}",
+            f"{layer.cells:,} ({layer.activation})",
+            f"{len(layer.groups.members):,}" if layer.groups else "none",
+        ]
 
 
 def _grouping(
@@ -142,16 +85,24 @@ def write_report(
         title=folder.path.name,
         note=note,
         about=about,
+        network=network,
+        layers=_layers(network),
+        sheet=unlabelled and sheet_of(unlabelled, 3),
+        own_images=sources is None,
+        classifiers=hosts.on_first(lambda: classifiers.saved(folder.path)),
+        accuracies=classifiers.rows,
+        scope=classifiers.scope,
+        confusion=plots.confusion,
         groupings=groupings,
         skipped=folder.unused(),
         filters=pictures.filters(network),
-        groups=pictures.groups(network),
+        groups=network.layers[0].groups and pictures.groups(network),
         training=training,
         probes=probes,
         rows=probe.rows,
         curves=plots.precision_recall,
         invariance=lambda cells: plots.invariance(invariance.STEPS, cells),
-        cells=unlabelled and _cells(network, unlabelled, probes, crops),
+        cells=unlabelled and gallery(network, unlabelled, probes, crops),
     )
     hosts.on_first(lambda: storage.write(folder.path / "report.html", page))
     return folder.path / "report.html"

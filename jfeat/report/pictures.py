@@ -10,7 +10,8 @@ from PIL import Image, PngImagePlugin
 
 from jfeat import outputs, storage
 from jfeat.arrays import ceil_div
-from jfeat.network import Network
+from jfeat.inference.cells import members_of
+from jfeat.network import Network, filters_of
 from jfeat.parallel import hosts
 
 
@@ -48,7 +49,7 @@ def _first_layer(network: Network, cells: np.ndarray) -> np.ndarray:
     left, _, right = np.linalg.svd(matrix, full_matrices=False)
     matrix = left @ right  # the rotation alone
     size = layer.field.size
-    return (np.asarray(layer.filters)[cells] @ matrix.T).reshape(
+    return (np.asarray(filters_of(layer, cells)) @ matrix.T).reshape(
         len(cells), size, size, network.channels
     )
 
@@ -61,7 +62,7 @@ def filters(network: Network, count: int = 288) -> Image.Image:
 
 def groups(network: Network, count: int = 12, most: int = 24) -> Image.Image:
     """Figure 3b: a first-layer group in each row, from the largest to the smallest."""
-    members = np.asarray(network.layers[0].groups.members)
+    members = members_of(network, "complex1")
     order = np.argsort(-(members >= 0).sum(axis=1), kind="stable")
     chosen = members[order[np.unique(np.linspace(0, len(order) - 1, count).astype(int))], :most]
     rows = [stretched(_first_layer(network, row[row >= 0])) for row in chosen]

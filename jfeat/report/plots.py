@@ -38,6 +38,23 @@ def precision_recall(result: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def confusion(result: Mapping[str, Any]) -> Figure:
+    """A classifier's confusion matrix, shaded by the share of each true class."""
+    counts, names = np.array(result["confusion"]), result["classes"]
+    figure, ((axes,),) = panels(1, 1, 6, 5.5)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(names) <= 20:
+        labels: dict[str, Any] = {"labels": [name[:24] for name in names], "parse_math": False}
+        axes.set_xticks(range(len(names)), rotation=90, **labels)
+        axes.set_yticks(range(len(names)), **labels)
+        for (i, j), count in np.ndenumerate(counts):
+            colour = "white" if shares[i, j] > 0.5 else "black"
+            axes.text(j, i, str(count), ha="center", va="center", color=colour, fontsize=7)
+    return figure
+
+
 def training(metrics: list[dict[str, Any]]) -> Figure | None:
     """Each layer's objective and dead cells, by iteration."""
     steps = [line for line in metrics if line["stage"] == "kmeans"]

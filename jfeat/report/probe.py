@@ -1,7 +1,6 @@
 """Finding the cells that detect a class: chosen on one half of a probe set, scored on the other."""
 
 import functools
-import re
 from typing import Any
 
 import jax
@@ -9,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jfeat import grouping, metrics, outputs, storage
-from jfeat.arrays import ceil_div, even_tile, matmul
+from jfeat import activations, grouping, metrics, outputs, storage
+from jfeat.arrays import ceil_div, even_tile, map_tiles, matmul
 from jfeat.errors import reading, require
 from jfeat.inference import cells
+from jfeat.inference.detection import Detector
 from jfeat.inference.encoding import seen_by
 from jfeat.monitor import Monitor
-from jfeat.network import Layer, Network, activate, check_images, locate
+from jfeat.network import Layer, Network, cells_from, check_images, locate, scores_of
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
@@ -23,31 +23,44 @@ from jfeat.report.probe_set import ProbeSet
 
 SHOWN = 5  # cells of each layer whose curves are kept
 POOLED = 3  # members that a complex cell needs to be chosen, if any has that many
+RANKED = 480  # cells of each layer whose scores on the choosing half are kept
+SCREENED = 2048  # cells that a first look at a part of the choosing half lets through
+SCREENING_POSITIVES = 1000  # in that part, at least
 RESAMPLES = 200
+FLOOR = 0.96  # the share of negatives that stay below a detector's floor
 
 
 @jax.jit
-def respond(layer: Layer, seen: Array, members: Array) -> Array:
-    """[n, cells]: each cell's largest response over its members and all positions."""
+def respond(layer: Layer, seen: Array, which: Array) -> Array:
+    """[n, cells]: the largest response over positions of some groups of a `cut_down` layer."""
+    assert layer.groups
+    members = layer.groups.members[which]
 
     def of_cells(cells: Array) -> Array:
-        a = activate(layer, matmul(layer.filters[cells], seen.reshape(-1, seen.shape[2]).T))
+        a = matmul(layer.filters[cells], seen.reshape(-1, seen.shape[2]).T)
+        a = activations.whole(layer.activation, layer.threshold)(a)
         return a.reshape(len(cells), *seen.shape[:2]).max(axis=2)
 
-    return grouping.pooled(members, of_cells).T
+    def of_images(seen: Array) -> Array:
+        a = cells_from(
+            layer, False, scores_of(layer, layer.filters, seen.reshape(-1, seen.shape[2]))
+        )
+        return grouping.pool_rows(members, a.reshape(*seen.shape[:2], -1).max(axis=1).T).T
+
+    if layer.alone:
+        return grouping.pooled(members, of_cells).T
+    return map_tiles(of_images, seen, max(1024 // seen.shape[1], 1))
 
 
 def responses_of(layer: Layer, seen: np.ndarray, members: np.ndarray) -> np.ndarray:
     """`respond` for a few cells, with only their filters on the device."""
-    few = cells.cut_down(layer, members)
-    return np.asarray(respond(few, seen, few.groups.members))
+    return np.asarray(respond(cells.cut_down(layer, members), seen, np.arange(len(members))))
 
 
 @functools.cache
 def _scorer(mesh: Mesh) -> Any:
     def score(layer: Layer, seen: Array, labels: Array, tile: Array) -> Array:
-        layer = meshes.unwrap(layer)
-        responses = respond(layer, seen, layer.groups.members[tile[0]])
+        responses = respond(meshes.unwrap(layer), seen, tile[0])
         if mesh.shape[DATA] > 1:  # a ranking needs all rows, so each device takes a few cells
             responses = lax.all_to_all(responses, DATA, 1, 0, tiled=True)
         return metrics.average_precision(responses[: len(labels)], labels)[None]
@@ -73,6 +86,22 @@ def _score_all(
         np.put_along_axis(scores, tile, meshes.to_host(mesh, found), axis=1)
         tick(min(size * model, len(members) - start * model))
     return scores.reshape(-1)[: len(members)]
+
+
+def _screened(
+    layer: Layer, seen: np.ndarray, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any
+) -> np.ndarray:
+    """`_score_all`, with -1 for the cells that a part of the patches shows to be far from best."""
+    every = int(labels.sum()) // SCREENING_POSITIVES
+    if len(members) <= 2 * SCREENED or every < 2:
+        return _score_all(layer, seen, labels, members, mesh, tick)
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    part = np.concatenate([shuffled[labels[shuffled] == kind][::every] for kind in (0, 1)])
+    rough = _score_all(layer, seen[part], labels[part], members, mesh, tick)
+    best = np.lexsort((-rough, (members >= 0).sum(axis=1) < POOLED))[:SCREENED]
+    scores = np.full(len(members), -1, np.float32)
+    scores[best] = _score_all(layer, seen, labels, members[best], mesh, lambda count: None)
+    return scores
 
 
 def _resampled(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -128,7 +157,7 @@ def probe(
 ) -> dict[str, Any]:
     """The best cells of `layer`; by default, of the top simple and complex cells."""
     check_images(network, patches.images)
-    names = network.names[-2:] if layer is None else [layer]
+    names = network.names_of(-1) if layer is None else [layer]
     mesh, monitor = meshes.make_mesh(mesh), Monitor(progress)
     top = network.layers[locate(network, names[0])[0]]
     halves, seen = [patches.half(0), patches.half(1)], []
@@ -146,33 +175,41 @@ def probe(
         members = cells.members_of(network, name)
         sizes = (members >= 0).sum(axis=1)
         with monitor.stage(f"scoring {name}", len(members)) as tick:
-            scores = _score_all(top, seen[0], choosing, members, mesh, tick)
+            scores = _screened(top, seen[0], choosing, members, mesh, tick)
         best = np.lexsort((-scores, sizes < POOLED))[:SHOWN]
         found = describe(responses_of(top, seen[1], members[best]), patches)
-        for cell, entry in zip(best.tolist(), found, strict=True):
+        chosen = responses_of(top, seen[0], members[best]).T
+        for cell, entry, responses in zip(best.tolist(), found, chosen, strict=True):
             own = members[cell, : sizes[cell]]
             entry |= {
                 "cell": cell,
                 "members": own.tolist(),
                 "on_choosing_half": float(scores[cell]),
+                "floor": float(np.quantile(responses[~choosing], FLOOR)),
+                "typical": float(np.median(responses[choosing])),
             }
         if sizes[best[0]] > 1:
             alone = responses_of(top, seen[1], members[best[0], : sizes[best[0]], None])
             found[0]["best_member"] = float(metrics.average_precision(alone, reporting).max())
-        result["layers"][name] = {"cells": len(members), "best": found}
+        ranked = np.argsort(-scores, kind="stable")[: min(RANKED, SCREENED)].tolist()
+        ranking = [[cell, round(float(scores[cell]), 4)] for cell in ranked]
+        result["layers"][name] = {"cells": len(members), "best": found, "ranking": ranking}
     return result
 
 
 def path_of(run: storage.PathLike, name: str) -> Any:
-    require(
-        re.fullmatch(r"\w[\w .+-]*", name),
-        f"the name is {name!r}; use letters, digits, and - _ . or spaces",
-    )
-    return storage.locate(run) / "probes" / f"{name}.json"
+    return storage.locate(run) / "probes" / f"{outputs.checked_name(name)}.json"
 
 
 def save(run: storage.PathLike, name: str, result: dict[str, Any]) -> None:
     hosts.on_first(lambda: outputs.write(path_of(run, name), outputs.signed_json(result)))
+
+
+def ranking(layer: dict[str, Any]) -> list[tuple[int, float]]:
+    """The cells of one layer of a result, with their scores on the choosing half, best first."""
+    best = {entry["cell"]: float(entry["on_choosing_half"]) for entry in layer["best"]}
+    scores = {cell: float(score) for cell, score in layer.get("ranking", ())} | best
+    return sorted(scores.items(), key=lambda pair: -pair[1])
 
 
 def saved(run: storage.PathLike, network: Network) -> dict[str, dict[str, Any]]:
@@ -183,11 +220,34 @@ def saved(run: storage.PathLike, network: Network) -> dict[str, dict[str, Any]]:
             found[path.stem] = result = storage.read_json(path)
             summary(result), int(result["patches"])
             for name, layer in result["layers"].items():
+                known = range(len(cells.members_of(network, name)))
+                if any(cell not in known for cell, _ in ranking(layer)):
+                    raise ValueError("it is of another model")
                 for entry in layer["best"]:
-                    if entry["cell"] not in range(len(cells.members_of(network, name))):
-                        raise ValueError("it is of another model")
+                    np.array([entry.get(name, 0) for name in Detector._fields[2:]], float)
                     np.array(entry["precision"], float).reshape(100)
     return found
+
+
+def named(run: storage.PathLike, network: Network, name: str | None) -> dict[str, Any]:
+    """One of a run's probes, which needs no name if it is the only one."""
+    probes = saved(run, network)
+    require(probes, f"{run} has no probe to choose a cell; run jfeat probe first")
+    name = next(iter(probes)) if name is None and len(probes) == 1 else name
+    require(name in probes, f"give the name of one of {run}'s probes: {', '.join(probes)}")
+    return probes[name or ""]
+
+
+def detector(result: dict[str, Any], layer: str | None = None) -> Detector:
+    """The cell that did best on a probe's choosing half, in `layer` or in any."""
+    best = {name: own["best"][0] for name, own in result["layers"].items()}
+    require(layer in (None, *best), f"the probe has no {layer}; choose from {', '.join(best)}")
+    require(
+        all("floor" in entry for entry in best.values()),
+        "the probe does not record its cells' responses; run jfeat probe again",
+    )
+    layer = layer or max(best, key=lambda name: best[name]["on_choosing_half"])
+    return Detector(layer, *(best[layer][name] for name in Detector._fields[1:]))
 
 
 def rows(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

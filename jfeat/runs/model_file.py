@@ -4,6 +4,7 @@ docs/model-format.md describes the format. Every released version must keep load
 """
 
 import dataclasses
+import hashlib
 import json
 from typing import Any
 
@@ -17,7 +18,7 @@ from jfeat.network import Field, Network, make_layer
 from jfeat.parallel import hosts
 from jfeat.whitening import Whitener
 
-VERSION = 1
+VERSION = 2  # a model that uses nothing new is still written as version 1
 NAME = "model.safetensors"
 
 Arrays = dict[str, np.ndarray]
@@ -26,18 +27,22 @@ Arrays = dict[str, np.ndarray]
 def flatten(network: Network) -> tuple[Arrays, dict[str, Any]]:
     arrays: Arrays = {}
     for number, layer in enumerate(network.layers, 1):
-        named = {
-            **layer.whitener._asdict(),
-            "filters": layer.filters,
-            "members": layer.groups.members,
-        }
+        require(
+            isinstance(layer.activation, str),
+            f"layer {number}'s activation is a function, and a model file holds no code; "
+            "save it with a named activation, and put yours back after loading",
+        )
+        named = {**layer.whitener._asdict(), "filters": layer.filters}
+        named |= {"members": layer.groups.members} if layer.groups else {}
         arrays |= {f"layer{number}.{name}": np.asarray(array) for name, array in named.items()}
     layers = [
-        {**dataclasses.asdict(layer.field), "activation": layer.activation}
-        for layer in network.layers
+        {**dataclasses.asdict(one.field), "activation": one.activation} for one in network.layers
     ]
+    plain = all(one.groups and one.activation in ("abs", "linear") for one in network.layers)
+    for described, layer in zip(layers, () if plain else network.layers, strict=False):
+        described |= {"threshold": layer.threshold, "grouped": layer.groups is not None}
     return arrays, {
-        "version": VERSION,
+        "version": 1 if plain else VERSION,
         "crop": network.crop,
         "channels": network.channels,
         "layers": layers,
@@ -55,7 +60,7 @@ def _check(own: Arrays, field: Field, side: int, channels: int) -> None:
     _sound(all(type(size) is int and 0 < size < 2**16 for size in sizes), "a size is wrong")
     _sound(field.size <= side, "a patch is larger than its input")
     _sound(0 <= field.eps < 2**31 and 0 < field.power < 2**31, "eps or power is wrong")
-    d, (k, m), members = field.size**2 * channels, own["filters"].shape, own["members"]
+    d, (k, m) = field.size**2 * channels, own["filters"].shape
     for name, shape in {
         "mean": (d,),
         "matrix": (d, m),
@@ -65,10 +70,14 @@ def _check(own: Arrays, field: Field, side: int, channels: int) -> None:
         a = own[name]
         _sound(a.shape == shape and a.size, f"{name} has shape {a.shape}, not {shape}")
         _sound(a.dtype.kind == "f" and np.isfinite(a).all(), f"{name} is not all finite floats")
+
+
+def _groups(members: Any, k: int) -> Groups:
     _sound(members.dtype.kind == "i" and members.ndim == 2 and members.size, "members is no table")
     _sound(members.min() >= -1 and members.max() < k, "a group's members are out of range")
     used = members >= 0
     _sound(used[:, 0].all() and (used[:, :-1] >= used[:, 1:]).all(), "a group has gaps")
+    return Groups(members, np.zeros(len(members), bool), k)  # type: ignore[arg-type]
 
 
 def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
@@ -81,18 +90,21 @@ def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:
     side, channels = network.crop, network.channels
     for number, layer in enumerate(description["layers"], 1):
         own: dict[str, Any] = {
-            name: arrays[f"layer{number}.{name}"]
-            for name in (*Whitener._fields, "filters", "members")
+            name: arrays[f"layer{number}.{name}"] for name in (*Whitener._fields, "filters")
         }
-        groups = Groups(own["members"], np.zeros(len(own["members"]), bool), len(own["filters"]))  # type: ignore[arg-type]
-        field = Field(**{name: value for name, value in layer.items() if name != "activation"})
+        field = Field(layer["size"], layer["stride"], layer["eps"], layer["power"])
         _check(own, field, side, channels)
-        side = patches.positions(side, size=field.size, stride=field.stride)
-        channels = len(own["members"])
-        whitener = Whitener(*(own[name] for name in Whitener._fields))
-        network = network.stack(
-            make_layer(field, whitener, own["filters"], groups, activation=layer["activation"])
+        parts = field, Whitener(*(own[name] for name in Whitener._fields)), own["filters"]
+        how = {"activation": layer["activation"], "threshold": layer.get("threshold", 0.0)}
+        made, side = (
+            make_layer(*parts, **how),
+            patches.positions(side, size=field.size, stride=field.stride),
         )
+        channels = made.cells
+        if layer.get("grouped", True):
+            groups = _groups(arrays[f"layer{number}.members"], channels)
+            made, channels = make_layer(*parts, groups, **how), len(groups.members)
+        network = network.stack(made)
     return network
 
 
@@ -107,6 +119,10 @@ def unpack(data: bytes) -> tuple[Arrays, dict[str, Any]]:
     arrays = safetensors.numpy.load(data)
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return arrays, json.loads(header["__metadata__"]["jfeat"])
+
+
+def checksum(network: Network) -> str:
+    return hashlib.sha256(pack(*flatten(network))).hexdigest()[:24]
 
 
 def _file(path: storage.PathLike) -> Any:

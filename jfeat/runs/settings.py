@@ -17,6 +17,7 @@ _AT_LEAST = {
     **dict.fromkeys(
         ("norm_eps", "whiten_eps", "iterations", "damping", "tau", "tau_quantile", "delta"), 0
     ),
+    "threshold": 0,
 }
 
 
@@ -32,8 +33,10 @@ def _is_a(value: Any, kind: Any) -> bool:
     if get_origin(kind) is tuple:
         pair = isinstance(value, tuple | list) and len(value) == 2
         return pair and all(_is_a(side, int) for side in value)
+    if get_args(kind):
+        return any(_is_a(value, one) for one in get_args(kind))
     kinds = {int: numbers.Integral, float: numbers.Real, bool: bool | np.bool_ | int}
-    return any(isinstance(value, kinds.get(one, one)) for one in get_args(kind) or [kind])
+    return isinstance(value, kinds.get(kind, kind))
 
 
 def _check_types(settings: Config | LayerConfig) -> None:
@@ -47,6 +50,7 @@ def _check_types(settings: Config | LayerConfig) -> None:
             }
             remedy = f"give {wanted.get(float if kind == float | None else kind, 'a whole number')}"
             remedy = f"choose from {get_args(kind)}" if get_origin(kind) is Literal else remedy
+            remedy += ', "all" or None' * (name == "groups")
             raise InputError(f"{name} is {value!r}; {remedy}")
 
 
@@ -55,15 +59,19 @@ def _check_values(layer: LayerConfig) -> None:
     for name, least in _AT_LEAST.items():
         value = getattr(layer, name)
         require(
-            value is None or least <= value < 2**31,
+            value in (None, "all") or least <= value < 2**31,
             f"{name} is {value}; choose {least} or more, below 2**31",
         )
     require(0 < layer.power <= 4, f"power is {layer.power}; choose one above 0 and up to 4")
     require(0 <= layer.overlap <= 1, f"overlap is {layer.overlap}; choose 0 to 1")
     require(layer.tau_quantile <= 1, f"tau_quantile is {layer.tau_quantile}; choose 0 to 1")
     require(
-        layer.groups <= layer.cells,
-        f"groups is {layer.groups}; choose at most {layer.cells}, the cells",
+        layer.groups is None or layer.groups == "all" or layer.groups <= layer.simple_cells,
+        f"groups is {layer.groups}; choose at most {layer.simple_cells}, the cells",
+    )
+    require(
+        layer.groups != "all" or layer.selection == "distinct",
+        'groups is "all", which needs the selection "distinct"; or give a count',
     )
 
 
@@ -89,6 +97,10 @@ def layer_sizes(config: Config) -> list[Sizes]:
     for index, layer in enumerate(config.layers):
         try:
             _check_values(layer)
+            require(
+                layer.groups != "all" or index == len(config.layers) - 1,
+                'groups is "all", but the layer above needs a fixed input; give a count',
+            )
             side = patches.positions(side, size=layer.size, stride=layer.stride or layer.size)
             d, rows = layer.size**2 * channels, layer.crops * side**2
             require(d > 1, "a patch of one value is 0 once normalised; choose a larger size")
@@ -106,5 +118,5 @@ def layer_sizes(config: Config) -> list[Sizes]:
         sizes.append(
             Sizes(side**2, d, min(layer.components or d, d) if layer.whiten == "pca" else d)
         )
-        channels = layer.groups
+        channels = layer.simple_cells if layer.groups in (None, "all") else int(layer.groups or 0)
     return sizes

@@ -1,5 +1,6 @@
 """Learning one layer, on top of any number of others."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from jfeat.clustering.passes import Learner, Passes
 from jfeat.config import LayerConfig
 from jfeat.data.crops import Crops
 from jfeat.errors import require
-from jfeat.network import Field, Layer, Network, input_shape, make_layer
+from jfeat.network import Field, Layer, Network, filters_of, input_shape, make_layer
 from jfeat.parallel import mesh as meshes
 from jfeat.runs.checkpoints import Partial
 from jfeat.training import complex_cells
@@ -86,9 +87,9 @@ def fit_layer(
     cache_bytes = default_cache_bytes(crops) if cache_bytes is None else cache_bytes
     rows = Features(crops, below, field_of(config), config.crops, state.whitener, cache_bytes)
     if state.filters is None:
-        filters = clustering.seed(start_key, rows, config.cells, "gain-shape", config.init)
+        filters = clustering.seed(start_key, rows, config.cells, config.objective, config.init)
         state = done("start", state._replace(filters=filters))
-    how = Learner("gain-shape", damping=config.damping, orient=config.activation == "linear")
+    how = Learner(config.objective, damping=config.damping, orient=config.activation == "linear")
     left = range(state.iterations, config.iterations)
     pieces = config.iterations * rows.batches, left.start * rows.batches
     with crops.monitor.stage(f"{name} K-means", *pieces) as tick:
@@ -109,11 +110,17 @@ def fit_layer(
     del rows, passes
     whitener, filters = jax.device_get((state.whitener, state.filters))
     del state
+    parts = field_of(config), whitener, filters
+    make = functools.partial(make_layer, activation=config.activation, threshold=config.threshold)
+    layer = make(*parts)
+    if config.groups is None:
+        done("layer", below.stack(layer))
+        return layer
     with crops.monitor.stage(f"complex{number} grouping", 1):
+        signed = filters_of(layer, np.arange(layer.cells))
         groups, figures = complex_cells.fit_groups(
-            group_key, mesh, filters, config, f"complex{number}"
+            group_key, mesh, signed, config, f"complex{number}"
         )
-    groups = jax.device_get(groups)
-    layer = make_layer(field_of(config), whitener, filters, groups, activation=config.activation)
+    layer = make(*parts, jax.device_get(groups))
     done("grouping", below.stack(layer), **figures)
     return layer

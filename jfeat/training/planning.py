@@ -40,7 +40,7 @@ class LayerPlan(NamedTuple):
 def least_bytes(layer: LayerConfig, sizes: Sizes) -> int:
     """What each device must hold at once, whatever the tile sizes: a lower bound."""
     update = 3 * 4 * layer.cells * sizes.m  # old centroids, sums and new centroids
-    return max(update, 3 * 4 * sizes.d**2, layer.cells * layer.groups)
+    return max(update, 3 * 4 * sizes.d**2)
 
 
 def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
@@ -54,7 +54,7 @@ def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
             needed <= room,
             f"layers.{index} needs at least {needed / 1e9:.1f} GB on each device, "
             f"which has {room / 1e9:.1f} GB; "
-            "use fewer cells, groups or components, or a smaller cache",
+            "use fewer cells or components, or a smaller cache",
         )
 
 
@@ -102,7 +102,7 @@ def _plan_layer(layer: LayerConfig, sizes: Sizes, mesh: Mesh) -> LayerPlan:
     _, step = batch_crops(length, *sizes)
     size, batches = step * sizes.positions * mesh.shape[DATA], ceil_div(length, step)
     passes = layer.iterations if length * sizes.positions <= REMEMBERING else 1
-    plan = plan_on(mesh, "gain-shape", rows, layer.cells, sizes.m, passes=passes)
+    plan = plan_on(mesh, layer.objective, rows, layer.cells, sizes.m, passes=passes)
     steps = Steps(mesh, plan, sizes.m)
     centroids = spec((round_up(layer.cells, mesh.shape[MODEL]), sizes.m), jnp.float32, BY_MODEL)
     x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)

@@ -1,7 +1,6 @@
 """From images to a trained network, in a run folder that resumes."""
 
 import contextlib
-import hashlib
 import logging
 import time
 from importlib.util import find_spec
@@ -47,8 +46,7 @@ def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str
         f"the first layer of {path} differs in {', '.join(changed)}; give the same settings",
     )
     network = network.lowest([*same, False].index(False))
-    checksum = hashlib.sha256(model_file.pack(*model_file.flatten(network))).hexdigest()[:24]
-    return network, {"layers": len(network.layers), "checksum": checksum}
+    return network, {"layers": len(network.layers), "checksum": model_file.checksum(network)}
 
 
 def train(

@@ -24,7 +24,8 @@ def shapes(tmp_path, monkeypatch):
 
     def define(name, **features):
         def info(self):
-            kinds = {key: tfds.features.Image() for key in features} | {"label": np.int64}
+            kinds = {key: tfds.features.Image() for key in features}
+            kinds["label"] = tfds.features.ClassLabel(names=list("abcd"))
             kinds = tfds.features.FeaturesDict(kinds)
             return tfds.core.DatasetInfo(builder=self, features=kinds, disable_shuffling=True)
 
@@ -84,3 +85,9 @@ def test_tfrecords_are_read_as_they_are(shapes):
     about = json.loads((folder / "dataset_info.json").read_text()) | {"fileFormat": "tfrecord"}
     (folder / "dataset_info.json").write_text(json.dumps(about))
     np.testing.assert_array_equal(seen(f"tfds:{folder}@train[1:]+test")[0], IMAGES[1:])
+
+
+def test_labels_are_the_classes(shapes):
+    prepared(shapes("Labelled", image=IMAGES))
+    assert list_images("tfds:labelled").classes() == ["a", "b", "c"]
+    assert list_images("tfds:labelled@test").classes() == ["d"]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from jfeat import InputError, kmeans
+from jfeat.kernels import portable
 from jfeat.kmeans import assignment, search
 from jfeat.kmeans.bounds import unknown
 from jfeat.kmeans.objectives import canonical
@@ -176,3 +177,15 @@ def test_a_memmap_with_more_than_two_billion_values(tmp_path):
     x[-3:] = np.array([[10], [20], [30]])
     found = kmeans.assign(np.repeat([[0], [10], [20], [30]], 256, axis=1), x, objective="euclidean")
     assert (found.labels[-4:].tolist(), found.sizes.tolist()) == ([0, 1, 2, 3], [2**23, 1, 1, 1])
+
+
+@pytest.mark.parametrize("objective", ["spherical", "euclidean"])
+def test_many_ranks_among_many_centroids(objective):
+    centroids, x = np.tile(normal(501, 8), (3, 1)), normal(200, 8, seed=1)  # ties
+    assert len(centroids) >= 4 * portable.GROUP * 11  # so only the best groups are sorted
+    expected = np.argsort(
+        -np.tile(reference.scores(centroids[:501], x, objective), 3), kind="stable"
+    )
+    np.testing.assert_array_equal(
+        kmeans.top(centroids, x, 9, objective=objective).labels, expected[:, :9]
+    )

@@ -31,6 +31,23 @@ def test_grouping(shape, signed, tau):
     )
 
 
+def test_grouping_along_links(shape, monkeypatch):
+    monkeypatch.setattr(complex_cells, "WORTHWHILE", 0)
+    monkeypatch.setattr(complex_cells, "NEIGHBOURS", 6)
+    apply, calls = complex_cells._apply, []
+    monkeypatch.setattr(
+        complex_cells,
+        "_apply",
+        lambda *a, **k: calls.append((len(a[3]), bool(k["near"]))) or apply(*a, **k),
+    )
+    filters, seeds = normal(101, 4), np.arange(101)
+    found = complex_cells.grow_whole(jfeat.make_mesh(shape), filters, seeds, 0.45, 1.1, False)
+    expected = grouping.trim(grouping.grow(filters, seeds, tau=0.45, delta=1.1, signed=False))
+    np.testing.assert_array_equal(found.members, expected.members)
+    assert calls == [(101, True), (calls[1][0], False)]
+    assert calls[1][0] < 50
+
+
 def test_moments(shape, folder):
     def mean_and_spread(mesh):
         crops = jfeat.Crops(folder, support.TINY, mesh)

@@ -1,11 +1,12 @@
 import html.parser
+import re
 import shutil
 
 import numpy as np
 import pytest
+import scipy.stats
 from PIL import Image
 from sklearn.metrics import average_precision_score
-from sklearn.svm import LinearSVC
 
 import jfeat
 from jfeat.monitor import Monitor
@@ -80,14 +81,21 @@ def test_a_set_without_positives_is_refused():
         probe_set.checked(scenes(4), [0, 1, 0, 0], [0, 1, 0, 1])
 
 
-def test_the_svm_equals_scikit_learns():
-    x = normal(600, 12)
-    labels = x @ normal(12, seed=1) + 2 * normal(600, seed=2) > 2
-    w, b = controls.linear_svm(x, labels, c=0.1)
-    expected = LinearSVC(C=0.1, intercept_scaling=100, tol=1e-8).fit(x, labels)
-    np.testing.assert_allclose(
-        np.append(w, b), np.append(expected.coef_, expected.intercept_), atol=5e-3
-    )
+def test_the_svm_control_finds_a_class_that_pixels_show():
+    labels = np.arange(600) % 3 == 0
+    images = 128 + 20 * normal(600, 4, 4) + 50 * labels[:, None, None] * np.eye(4)
+    patches = probe_set.checked(images, labels, np.arange(600) % 2)
+    assert probe.describe(controls.svm_responses(patches), patches)[0]["average_precision"] > 0.95
+
+
+def test_screening_many_cells_chooses_the_same(network, tmp_path, monkeypatch):
+    patches = probe_set.load(support.write_patches(tmp_path / "p.npz"))
+    expected = probe.probe(network, patches, layer="simple2")["layers"]["simple2"]
+    monkeypatch.setattr(probe, "SCREENED", 8)
+    monkeypatch.setattr(probe, "SCREENING_POSITIVES", 10)
+    found = probe.probe(network, patches, layer="simple2")["layers"]["simple2"]
+    assert (len(found["ranking"]), len(expected["ranking"])) == (8, 20)
+    assert found["ranking"][0] == expected["ranking"][0]
 
 
 def test_half_width_is_interpolated_and_unbroken():
@@ -119,15 +127,22 @@ def test_preferred_stimuli_beat_real_images(network):
     ).all()
 
 
-def test_top_stimuli_are_the_strongest(network, folder):
+def test_top_stimuli_are_the_strongest_of_each_image(network, folder, monkeypatch):
+    monkeypatch.setattr(stimuli, "KEPT", 30)
     crops = jfeat.Crops(folder, support.TINY, "1x1")
     found = stimuli.top_stimuli(network, crops, {"simple2": [3], "complex2": [1]}, 5000)
-    everything = np.concatenate([batch for batch, _ in crops.stream(5000)])
+    everything, images = map(np.concatenate, zip(*crops.stream(5000), strict=True))
     for (name, cell), top in found.items():
-        strongest = np.sort(jfeat.encode(network, everything, name)[:, cell])[::-1][:100]
+        responses = np.asarray(jfeat.encode(network, everything, name))[:, cell]
+        best = np.array([responses[images == image].max() for image in range(40)])
+        np.testing.assert_array_equal(top.images, np.argsort(-best)[:30])
         np.testing.assert_allclose(
-            jfeat.encode(network, top.crops, name)[:, cell], strongest, atol=1e-3
+            jfeat.encode(network, top.crops, name)[:, cell], best[top.images], atol=1e-3
         )
+    expected = scipy.stats.skew(jfeat.encode(network, everything, "complex2"))
+    np.testing.assert_allclose(
+        stimuli.selectivity(network, crops, "complex2", 5000), expected, atol=1e-3
+    )
 
 
 class Page(html.parser.HTMLParser):
@@ -161,4 +176,7 @@ def test_the_report_stands_alone_and_shows_names_as_text(network, run, tmp_path)
     assert all(
         f"Figure {number}" in probed.text for number in ("3a", "3b", "3c", "4a", "4b", "4c", "4d")
     )
+    ranked = re.findall(r"Cell \d+: average precision (\S+) for rings", probed.text)[4:]
+    assert len(ranked) == 20
+    assert ranked == sorted(ranked, reverse=True)
     assert all(link.startswith("data:image/png") for link in probed.links)
