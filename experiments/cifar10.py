@@ -61,7 +61,7 @@ def main(
     layers, options = RECIPES[recipe]
     layers = tuple(dataclasses.replace(own, cells=own.cells // max(shrink, 1)) for own in layers)
     config = jfeat.Config(seed=seed, colour=True, thumbnail=(32, 32), layers=layers)
-    images = {"train": list_images(source), "test": list_images(test)}
+    images: dict[str, Any] = {"train": list_images(source), "test": list_images(test)}
     jfeat.train(images["train"], config, out=out, mesh=mesh)
     result = classifiers.classify(
         out, name="cifar10", seed=seed, mesh=mesh, progress=True, **images, **options

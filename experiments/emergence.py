@@ -50,7 +50,8 @@ def main(
         return found, add_layer(found, seeded)
 
     def make(seed: int, share: float, cells: int, crops: int) -> jfeat.Network:
-        changed = config.with_layer(1, cells=cells, crops=crops, groups=min(top.groups, cells // 4))
+        groups = min(top.groups, cells // 4) if isinstance(top.groups, int) else top.groups
+        changed = config.with_layer(1, cells=cells, crops=crops, groups=groups)
         found, below = lower(seed, share)
         return add_layer(found, dataclasses.replace(changed, seed=seed), below)
 

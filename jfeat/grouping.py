@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,7 @@ def grow(
     require(count and seeds.ndim == 1, f"seeds has shape {seeds.shape}; give a vector of indices")
     require(not near or len(near.cells) == k, f"near must list the neighbours of all {k} filters")
     width = min(k, width or max(2**26 // count, 1))
-    how = {"tau": tau, "delta": delta, "signed": signed, "width": width}
+    how: dict[str, Any] = {"tau": tau, "delta": delta, "signed": signed, "width": width}
     return Groups(*linkage.grow(filters, seeds, near, k=k, axis=model_axis, **how), k)
 
 
@@ -140,7 +140,7 @@ def distinct(groups: Groups, *, min_size: int = 2) -> Groups:
         first[np.sort(members[index, : sizes[index]]).tobytes()] = index
     kept = np.sort(list(first.values()))
     kept = kept[np.argsort(-sizes[kept], kind="stable")]
-    return Groups(members[kept], np.asarray(groups.truncated)[kept], groups.cells)  # type: ignore[arg-type]
+    return Groups(members[kept], np.asarray(groups.truncated)[kept], groups.cells)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "method"))

@@ -155,6 +155,6 @@ def pool_grid(maps: Array, grid: int) -> Array:
         edges = np.arange(count + 1) * grid / count - np.arange(grid)[:, None]
         return np.diff(edges.clip(0, 1)).astype(np.float32)
 
-    weights = np.kron(shares(rows), shares(columns))
+    weights = jnp.asarray(np.kron(shares(rows), shares(columns)))
     pooled = matmul(weights[None], jnp.asarray(maps, jnp.float32).reshape(n, -1, cells))
     return pooled.reshape(n, grid, grid, cells)

@@ -36,6 +36,8 @@ def test_examples(page, run, folder, tmp_path, monkeypatch):
     (tmp_path / "cats").mkdir()
     for i, image in enumerate(support.rings(8)):
         Image.fromarray(image).save(f"cats/{i}.png")
+    for name in ("cats", "other"):
+        shutil.copytree(name, f"labelled/{name}")
     if "jfeat train" not in page.read_text():
         shutil.copytree(run, "runs/mine")
     names = {}

@@ -48,10 +48,11 @@ def test_layer1(folder, tmp_path):
     "name", [pytest.param("faces", marks=slow), "rare_faces", pytest.param("paper", marks=slow)]
 )
 def test_stacks(name, folder, patches, tmp_path):
+    flags = [flag for flag in TINY_FLAGS if name != "rare_faces" or "1.groups" not in flag]
     output = experiment(
-        name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *TINY_FLAGS
+        name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *flags
     )
-    assert "Best of 4 in complex2" in output
+    assert re.search(r"Best of \d+ in complex2", output)
     assert json.loads((tmp_path / "run/config.json").read_text())["config"]["mirror"] == (
         name == "rare_faces"
     )

@@ -92,7 +92,8 @@ Layout = list[tuple[Piece, int, int]]  # with the row and column of each piece's
 def _fill(waiting: list[Piece], margin: int) -> tuple[Layout, list[Piece]]:
     """Drop each piece as low as it goes. Returns those that fit, and the others."""
     side, layout, others = CANVAS + margin, [], []
-    heights, too_large = np.zeros(side, int), []
+    heights = np.zeros(side, int)
+    too_large: list[tuple[int, int]] = []
     for piece in waiting:
         rows, columns = piece.rows + margin, piece.columns + margin
         if not any(rows >= r and columns >= c for r, c in too_large):

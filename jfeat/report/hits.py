@@ -18,7 +18,7 @@ from jfeat.report import pictures, probe
 from jfeat.runs import model_file
 
 LONGEST = 1600  # pixels along an annotated picture
-SURE = 0.15  # the score from which a hit is drawn boldly
+SURE = 0.2  # the score from which a hit is drawn boldly
 
 
 def annotated(pixels: np.ndarray, hits: Hits) -> Image.Image:
@@ -61,11 +61,13 @@ def detect_to_file(
     network = model_file.load(run)
     detector = probe.detector(hosts.on_first(lambda: probe.named(run, network, name)), layer)
     manifest = list_images(sources)
-    hosts.on_first(lambda: folder and storage.check_writable(folder))
+    if folder:
+        hosts.on_first(lambda: storage.check_writable(folder))
     with hosts.entered_on_first(outputs.claimed([out], manifest.specs)):
         found = detection.detect(network, detector, manifest, **options)
         hosts.on_first(lambda: storage.write(out, outputs.signed_json(found)))
-    hosts.on_first(lambda: folder and _draw(manifest, found, folder))
+    if folder:
+        hosts.on_first(lambda: _draw(manifest, found, folder))
     scores = np.array([hit["score"] for hits in found.values() for hit in hits])
     return (
         f"{counted(len(scores), 'hit')} of {detector.layer} cell {detector.cell}, of which "

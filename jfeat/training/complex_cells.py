@@ -56,7 +56,10 @@ def derive_tau(mesh: Mesh, filters: np.ndarray, quantile: float, signed: bool) -
 
 def neighbours(mesh: Mesh, filters: np.ndarray, signed: bool) -> grouping.Neighbours:
     """`grouping.neighbours` on the mesh."""
-    filters, m = np.asarray(unit(filters.astype(np.float32))), min(NEIGHBOURS, len(filters))
+    filters, m = (
+        np.asarray(unit(jax.numpy.asarray(filters, np.float32))),
+        min(NEIGHBOURS, len(filters)),
+    )
     objective: Objective = "spherical" if signed else "gain-shape"
     found = list(labelled(HostRows(mesh, [filters], None), filters, objective, m))
     lists = [

@@ -138,6 +138,7 @@ def test_rows_sharded_across_hosts():
 def test_every_command_runs_on_two_hosts(run, folder, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     np.save(tmp_path / "x.npy", support.normal(50, 3))
+    other = support.write_scenes(tmp_path / "other", 5)
     commands = [
         ["probe", out, "--patches", support.write_patches(tmp_path / "p.npz"), "--mesh", "1x2"],
         ["encode", out, folder, "--out", tmp_path / "y.npy"],
@@ -154,9 +155,12 @@ def test_every_command_runs_on_two_hosts(run, folder, tmp_path):
             tmp_path / "k",
         ],
         ["report", out, "--crops", 300],
+        ["detect", out, folder, "--out", tmp_path / "boxes.json"],
+        ["classify", out, "--train", folder, other, "--test", other],
     ]
     lines = [list(map(str, command)) for command in commands]
     script = f"import sys; from jfeat import cli\nfor sys.argv[1:] in {lines}: cli.main()"
     outputs = [finish(process) for process in pair(sys.executable, "-c", script)]
-    assert [output.count("Wrote") for output in outputs] == [4, 0]
+    assert [output.count("Wrote") for output in outputs] == [6, 0]
+    assert len(json.loads((tmp_path / "boxes.json").read_text())) == 40
     assert np.load(tmp_path / "y.npy").shape == (40, 20)
