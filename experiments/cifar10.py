@@ -23,7 +23,7 @@ WIDE = jfeat.LayerConfig(
     crops=2048,
     norm_eps=50.0,
     whiten_eps=0.3,
-    cells=4096,
+    cells=3072,
     init="rows",
     activation="relu",
     threshold=0.5,
@@ -36,13 +36,13 @@ COMPLEX = dataclasses.replace(WIDE, stride=2, cells=1024, activation="abs", grou
 SECOND = dataclasses.replace(
     WIDE, size=5, power=0.5, norm_eps=0.01, whiten_eps=1.0, components=256, crops=8192
 )
-POOLING: dict[str, Any] = {"grid": 3, "mirror": True}
+POOLING: dict[str, Any] = {"mirror": True}
 
 # Each recipe's layers, and the options of its classifier.
 RECIPES = {
     "relu": ((WIDE,), POOLING),
     "random": ((dataclasses.replace(WIDE, init="gaussian", iterations=0),), POOLING),
-    "triangle": ((TRIANGLE,), {"grid": 2}),  # Coates, Lee and Ng (2011)
+    "triangle": ((TRIANGLE,), {"grid": 2, "blur": 0.0}),  # Coates, Lee and Ng (2011)
     "complex": ((dataclasses.replace(COMPLEX, groups="all"),), POOLING | {"layers": ["complex1"]}),
     "deep": ((COMPLEX, SECOND), POOLING),
 }

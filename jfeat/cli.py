@@ -3,7 +3,7 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 from tyro.conf import Positional
@@ -226,6 +226,7 @@ def classify(
     name: str = "classifier",
     layers: tuple[str, ...] = (),
     grid: int | None = None,
+    blur: float | None = None,
     mirror: bool = False,
     seed: int = 0,
     out: str | None = None,
@@ -240,6 +241,7 @@ def classify(
         name: Of the classifier, in RUN/classifiers.
         layers: Whose maps are the features; by default, the top simple cells and each lower output.
         grid: Regions along a side that each map is averaged over; by default 3.
+        blur: How far regions overlap, as a share of their side; by default 0.5, and 0 for none.
         mirror: Treat an image and its mirror image alike.
         seed: Draws the held-out rows.
         out: FILE.json for the result; by default, RUN/classifiers/NAME.json.
@@ -249,18 +251,18 @@ def classify(
         from jfeat.report import classifiers
         from jfeat.runs.classifier_file import path_of
 
+        pooling: dict[str, Any] = {"grid": grid, "blur": blur, "mirror": mirror or None}
         result = classifiers.classify(
             run,
             train=train,
             test=test,
             name=name,
             layers=layers,
-            grid=grid,
-            mirror=mirror,
             seed=seed,
             out=out,
             mesh=mesh,
             progress=True,
+            **{option: value for option, value in pooling.items() if value is not None},
         )
         _say(f"{classifiers.summary(result)}\nWrote {out or path_of(run, name, '.json')}")
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,9 @@ def usual_layers(network: Network) -> tuple[str, ...]:
     return (*lower, network.names_of(-1)[0])
 
 
-def _pooled(layer: Layer, pool: bool, side: int, grid: int, below: Array) -> Array:
+def _pooled(
+    layer: Layer, pool: bool, side: int, reduce: Callable[[Array], Array], below: Array
+) -> Array:
     """[n, grid * grid * cells]. Simple cells come a block at a time, so that they stay in cache."""
     (k, m), room = layer.filters.shape, 2**17 if on_cpu() else tile_values() // 16
     block = min(k, power_of_two(max(room // side**2, 128))) if layer.alone and not pool else k
@@ -31,7 +35,7 @@ def _pooled(layer: Layer, pool: bool, side: int, grid: int, below: Array) -> Arr
 
         def in_tile(x: Array) -> Array:
             maps = respond(x.reshape(-1, x.shape[2])).reshape(len(x), side, side, -1)
-            return pool_grid(maps, min(grid, side))
+            return reduce(maps)
 
         return map_tiles(in_tile, x, max(room // (side**2 * min(block, 512)), 1))
 
@@ -44,11 +48,14 @@ def _pooled(layer: Layer, pool: bool, side: int, grid: int, below: Array) -> Arr
 
 
 @any_sharding
-@functools.partial(jax.jit, static_argnames=("layers", "grid", "mirror"))
+@functools.partial(jax.jit, static_argnames=("layers", "grid", "blur", "mirror"))
 def _describe(
-    network: Network, images: Array, layers: tuple[str, ...], grid: int, mirror: bool
+    network: Network, images: Array, layers: tuple[str, ...], grid: int, blur: float, mirror: bool
 ) -> Array:
     places = [networks.locate(network, name) for name in layers]
+
+    def reduce(maps: Array) -> Array:
+        return maps if maps.shape[1] <= grid else pool_grid(maps, grid, blur=blur)
 
     def of_images(images: Array) -> Array:
         below = [images.reshape(*images.shape[:3], network.channels)]
@@ -59,9 +66,9 @@ def _describe(
         for index, pool in places:
             side = networks.side_of(network.lowest(index + 1))
             if pool and index + 1 < len(below):
-                parts.append(pool_grid(below[index + 1], min(grid, side)).reshape(len(images), -1))
+                parts.append(reduce(below[index + 1]).reshape(len(images), -1))
             else:
-                parts.append(_pooled(network.layers[index], pool, side, grid, below[index]))
+                parts.append(_pooled(network.layers[index], pool, side, reduce, below[index]))
         x = jnp.concatenate(parts, axis=1)
         return x * lax.rsqrt(jnp.abs(x) + 1e-6)
 
@@ -81,13 +88,16 @@ def describe(
     *,
     layers: tuple[str, ...] | None = None,
     grid: int = 3,
+    blur: float = 0.5,
     mirror: bool = False,
 ) -> Array:
     """[n, d]: for each of `layers`, its map's means over a `grid`, under a signed square root.
 
-    Images are as for `encode`. A map that is smaller than the grid stays as it is. With `mirror`,
-    a row is the mean of an image's and its mirror image's. The default is `usual_layers`.
+    Images are as for `encode`. The default is `usual_layers`. `blur` is `pool_grid`'s, and a map
+    that is no larger than the grid stays as it is. With `mirror`, a row is the mean of an image's
+    and its mirror image's.
     """
     networks.check_images(network, images)
     require(grid >= 1, f"the grid is {grid}; choose 1 or more")
-    return _describe(network, images, tuple(layers or usual_layers(network)), grid, mirror)
+    require(0 <= blur < math.inf, f"blur is {blur}; choose 0 or more")
+    return _describe(network, images, tuple(layers or usual_layers(network)), grid, blur, mirror)

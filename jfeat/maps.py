@@ -8,6 +8,7 @@ import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array, lax
 
 from jfeat import network as networks
@@ -139,21 +140,24 @@ def feature_map(
     return _feature_map(network, images, index, pool, int(stride))
 
 
-def pool_grid(maps: Array, grid: int) -> Array:
+def pool_grid(maps: Array, grid: int, *, blur: float = 0.0) -> Array:
     """The means of maps [n, rows, columns, cells] over equal regions: [n, grid, grid, cells].
 
-    A position on the border of two regions is shared between them, by area.
+    A position on the border of two regions is shared between them, by area. With `blur`, a region
+    is a Gaussian about its centre instead, whose deviation is that share of its side.
 
     >>> pool_grid(jnp.arange(16.0).reshape(1, 4, 4, 1), 2)[0, :, :, 0].tolist()
     [[2.5, 4.5], [10.5, 12.5]]
     """
     require(maps.ndim == 4, f"the maps are {maps.shape}; give [n, rows, columns, cells]")
     require(grid >= 1, f"the grid is {grid}; choose 1 or more")
+    require(0 <= blur < np.inf, f"blur is {blur}; choose 0 or more")
     n, rows, columns, cells = maps.shape
 
     def shares(count: int) -> np.ndarray:
         edges = np.arange(count + 1) * grid / count - np.arange(grid)[:, None]
-        return np.diff(edges.clip(0, 1)).astype(np.float32)
+        parts = np.diff(scipy.special.ndtr((edges - 0.5) / blur) if blur else edges.clip(0, 1))
+        return (parts / parts.sum(axis=1, keepdims=True)).astype(np.float32)
 
     weights = jnp.asarray(np.kron(shares(rows), shares(columns)))
     pooled = matmul(weights[None], jnp.asarray(maps, jnp.float32).reshape(n, -1, cells))

@@ -167,3 +167,11 @@ def test_cifar10(recipe, tmp_path):
     )
     experiment("cifar10", images, "--test", images, "--out", tmp_path / "run", *options)
     assert json.loads((tmp_path / "run/classifiers/cifar10.json").read_text())["accuracy"] > 0.9
+
+
+@slow
+def test_detector_limits(run, folder, patches, tmp_path):
+    out = shutil.copytree(run, tmp_path / "run")
+    probe.save(out, "rings", probe.probe(jfeat.load(run), probe_set.load(patches)))
+    assert "Tilted: 0°" in experiment("detector_limits", out, folder, "--out", tmp_path)
+    assert {"found.png", "missed.png"} & {path.name for path in tmp_path.iterdir()}

@@ -102,6 +102,14 @@ def test_a_grid_takes_means_by_area(rows, columns, grid):
     np.testing.assert_allclose(maps.pool_grid(x, grid), reference.pool_grid(x, grid), atol=1e-6)
 
 
+def test_blurred_regions_are_gaussian():
+    x = np.eye(60, dtype=np.float32)[None, None]
+    bells = np.exp(-0.5 * ((np.arange(60) + 0.5 - np.array([[10], [30], [50]])) / 8) ** 2)
+    np.testing.assert_allclose(
+        maps.pool_grid(x, 3, blur=0.4)[0, 0], bells / bells.sum(1)[:, None], atol=1e-4
+    )
+
+
 def test_descriptors_of_a_wide_layer_come_in_blocks_and_in_order():
     network = drawn(30, 1, (4, 1, "relu", 3), (25, 1, "abs", None), filters=300)
     x, layers = images(network, 3), ("simple1", "complex1", "simple2")
@@ -114,7 +122,7 @@ def test_descriptors_of_a_wide_layer_come_in_blocks_and_in_order():
         ]
         return np.sqrt(np.hstack([reference.pool_grid(a, 2).reshape(3, -1) for a in parts]))
 
-    found = descriptors.describe(network, x, layers=layers, grid=2, mirror=True)
+    found = descriptors.describe(network, x, layers=layers, grid=2, blur=0, mirror=True)
     np.testing.assert_allclose(found, (expected(x) + expected(x[:, :, ::-1])) / 2, atol=2e-3)
 
 

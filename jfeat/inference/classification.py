@@ -33,6 +33,12 @@ def _describer(mesh: Mesh, recipe: Recipe) -> Callable[..., Array]:
     return meshes.spread(mesh, describe, (WHOLE, BY_BOTH), BY_BOTH)
 
 
+def width_of(network: Network, recipe: Recipe) -> int:
+    crop = np.zeros((1, network.crop, network.crop, network.channels), np.uint8)
+    describe = functools.partial(descriptors.describe, **recipe._asdict())
+    return jax.eval_shape(describe, network, crop).shape[1]
+
+
 class _Squares:
     """The central square of each usable image, at the size of the network's input."""
 
@@ -44,10 +50,7 @@ class _Squares:
         self.pixels = store.pixels
 
     def width(self, kind: str, recipe: Recipe) -> int:
-        if kind == "pixels":
-            return self.pixels[0].size
-        describe = functools.partial(descriptors.describe, **recipe._asdict())
-        return jax.eval_shape(describe, self.network, self.pixels[:1]).shape[1]
+        return self.pixels[0].size if kind == "pixels" else width_of(self.network, recipe)
 
     def rows(self, kind: str, recipe: Recipe) -> Iterator[np.ndarray]:
         if kind == "pixels":

@@ -11,7 +11,6 @@ from jfeat.data.sources import list_images
 from jfeat.errors import reading, require
 from jfeat.inference import classification
 from jfeat.monitor import Monitor
-from jfeat.network import locate
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
 from jfeat.runs import classifier_file, model_file
@@ -27,30 +26,26 @@ def classify(
     test: Any = None,
     name: str = "classifier",
     layers: Sequence[str] = (),
-    grid: int | None = None,
-    mirror: bool = False,
     seed: int = 0,
     out: storage.PathLike | None = None,
     mesh: meshes.MeshLike = None,
     progress: bool = False,
+    **pooling: Any,
 ) -> dict[str, Any]:
     """Train a classifier on `train`, or take the saved one, and apply it to `test`.
 
-    The result is also written to `out`; by default, to RUN/classifiers/NAME.json.
+    `layers` and `pooling` are the options of `descriptors.describe`. The result is also written
+    to `out`; by default, to RUN/classifiers/NAME.json.
     """
     require(train is not None or test is not None, "give images to --train on, to --test, or both")
     require(
-        train is not None or not (layers or grid or mirror),
-        "a saved classifier keeps its layers, grid and mirror; leave them out, or give --train",
+        train is not None or not (layers or pooling),
+        "a saved classifier keeps its layers and pooling; leave them out, or give --train",
     )
     network, weights = model_file.load(run), classifier_file.path_of(run, name)
-    recipe = Recipe(
-        tuple(layers or descriptors.usual_layers(network)), 3 if grid is None else grid, mirror
-    )
-    require(recipe.grid >= 1, f"the grid is {grid}; choose 1 or more")
+    recipe = Recipe(tuple(layers or descriptors.usual_layers(network)), **pooling)
+    classification.width_of(network, recipe)  # a wrong one fails before any image is read
     require(0 <= seed < 2**32, f"seed is {seed}; choose 0 to {2**32 - 1}")
-    for layer in recipe.layers:
-        locate(network, layer)
     out = out or classifier_file.path_of(run, name, ".json")
     require(str(out).endswith(".json"), f"{out} must be a file whose name ends in .json")
     train, test = (None if source is None else list_images(source) for source in (train, test))

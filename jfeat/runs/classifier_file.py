@@ -18,8 +18,9 @@ class Recipe(NamedTuple):
     """The options of `descriptors.describe`."""
 
     layers: tuple[str, ...]
-    grid: int
-    mirror: bool
+    grid: int = 3
+    blur: float = 0.5
+    mirror: bool = False
 
 
 class Classifier(NamedTuple):

@@ -40,7 +40,8 @@ class LayerPlan(NamedTuple):
 def least_bytes(layer: LayerConfig, sizes: Sizes) -> int:
     """What each device must hold at once, whatever the tile sizes: a lower bound."""
     update = 3 * 4 * layer.cells * sizes.m  # old centroids, sums and new centroids
-    return max(update, 3 * 4 * sizes.d**2)
+    selection = layer.simple_cells * layer.groups if isinstance(layer.groups, int) else 0
+    return max(update, 3 * 4 * sizes.d**2, selection)
 
 
 def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
@@ -54,7 +55,7 @@ def require_room(config: Config, mesh: Mesh, cache_bytes: int | None) -> None:
             needed <= room,
             f"layers.{index} needs at least {needed / 1e9:.1f} GB on each device, "
             f"which has {room / 1e9:.1f} GB; "
-            "use fewer cells or components, or a smaller cache",
+            "use fewer cells, groups or components, or a smaller cache",
         )
 
 
