@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jfeat import arrays
 from jfeat.arrays import any_sharding, matmul
 from jfeat.errors import require
 
@@ -138,7 +139,7 @@ def _advance(problem: _Problem, fit: _Fit, way: Array, moves: Array) -> tuple[_F
         curvature = 2 * jnp.sum(problem.shares * (pull != 0) * moves * moves) + vv
         return t - (jnp.sum(pull * moves) + wv + t * vv) / jnp.maximum(curvature, 1e-30), None
 
-    zero = jnp.zeros((), jnp.float32)
+    zero = jnp.zeros_like(moves, shape=())
     t = lax.scan(newton, zero, length=6)[0]
     gain = 1 - objective(t) / objective(zero)
     t = jnp.where(gain > 0, t, 0)
@@ -177,7 +178,7 @@ def fit_by(
     *,
     classes: int,
     penalty: float | None = None,
-    loop: Callable[..., Any] = lax.while_loop,
+    loop: Callable[..., Any] = arrays.loop,
 ) -> tuple[Readout, Info]:
     """`fit`, for rows behind `Products`, of which `sample` holds some at random.
 

@@ -8,9 +8,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jfeat
-from jfeat import grouping, kmeans, metrics, patches, whitening
+from jfeat import descriptors, grouping, kmeans, metrics, patches, readout, whitening
 
-from support import KEY, OBJECTIVES, four_devices, normal, scenes
+from support import KEY, OBJECTIVES, drawn, four_devices, normal, scenes
 
 pytestmark = four_devices
 
@@ -140,3 +140,19 @@ def test_arrays_sharded_over_explicit_axes(transform, run):
         transform(everything)(*sharded),
         everything(x, images),
     )
+
+
+def test_maps_links_and_readouts_on_shards():
+    network, images = drawn(8, 1, (4, 2, "relu", 3), (3, 1, "abs", None)), scenes(48, 12)
+
+    def use(images):
+        rows = descriptors.describe(network, images[:, :8, :8], mirror=True)
+        found, _ = readout.fit(KEY, rows, jnp.arange(12) % 2, classes=2, penalty=1.0)
+        near = grouping.neighbours(rows, 6, signed=True)
+        groups = grouping.grow(rows, jnp.arange(12), tau=0.4, delta=0.5, signed=True, near=near)
+        chosen = readout.fit(KEY, rows, jnp.arange(12) % 2, classes=2)[1].penalty
+        return jfeat.feature_map(network, images), found.weights, groups.members, chosen
+
+    found = on_shards(use)(images.reshape(4, 12, 12, 12))
+    for own, expected in zip(found, use(images[36:]), strict=True):
+        np.testing.assert_allclose(own[3], expected, atol=2e-3)
