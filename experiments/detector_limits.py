@@ -41,8 +41,8 @@ def main(
         own = [annotated(a, h) for a, h in zip(photos, hits, strict=True) if bool(h) == wanted]
         if tiles := [np.asarray(picture.resize((112, 112))) for picture in own[:60]]:
             pictures.save(pictures.grid(np.stack(tiles), 12), f"{out}/{title}.png")
-    sure = [(a, h[0]["box"]) for a, h in zip(photos, hits, strict=True) if h]
-    sure = [(Image.fromarray(a), box) for a, box in sure if box[2] >= network.crop]
+    boxed = [(a, h[0]["box"]) for a, h in zip(photos, hits, strict=True) if h]
+    sure = [(Image.fromarray(a), box) for a, box in boxed if box[2] >= network.crop]
     print(
         f"{sum(map(bool, hits))} of {len(photos)} pictures have a sure hit; {len(sure)} are large."
     )

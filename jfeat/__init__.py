@@ -6,3 +6,4 @@ Names are imported when first used, so that `import jfeat` and `jfeat --help` st
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [name for name in __all__ if name != "KMeans"]  # it needs an extra

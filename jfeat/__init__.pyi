@@ -14,6 +14,7 @@ from .config import Config as Config
 from .config import LayerConfig as LayerConfig
 from .data.crops import Crops as Crops
 from .errors import InputError as InputError
+from .estimator import KMeans as KMeans
 from .inference.streamed_readout import fit_readout as fit_readout
 from .maps import feature_map as feature_map
 from .network import Network as Network

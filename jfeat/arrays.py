@@ -33,6 +33,11 @@ def power_of_two(most: int) -> int:
     return 1 << (most.bit_length() - 1)
 
 
+def power_above(least: int) -> int:
+    """The smallest power of two from `least` on, and from 64. Like sizes then share a program."""
+    return max(power_of_two(2 * least - 1), 64)
+
+
 def even_tile(n: int, most: int, multiple: int = 1) -> int:
     """The size that covers `n` in as few tiles as `most` would, with the least waste."""
     return round_up(ceil_div(n, ceil_div(n, max(most, 1))), multiple)

@@ -104,16 +104,19 @@ def test_kmeans_writes_exact_labels_for_its_centroids_or_nothing(tmp_path):
         tmp_path / "out",
     ]
     command(*arguments)
-    found = {path.stem: np.load(path) for path in (tmp_path / "out").iterdir()}
+    found = {path.stem: np.load(path) for path in (tmp_path / "out").glob("*.npy")}
     scores = reference.scores(found["centroids"], x, "euclidean")
     np.testing.assert_array_equal(found["labels"], scores.argmax(1))
     np.testing.assert_allclose(found["top_scores"], np.sort(scores)[:, :-3:-1], rtol=1e-5)
     np.testing.assert_array_equal(found["sizes"], np.bincount(found["labels"]))
+    command("assign", tmp_path / "out", files[1], "--top", 2, "--out", tmp_path / "new")
+    for name in ("labels", "top_labels", "scores"):
+        np.testing.assert_array_equal(np.load(tmp_path / f"new/{name}.npy"), found[name][700:])
     x[-1, 0] = np.nan
     np.save(files[1], x[700:])
     assert re.search(r"row 1799 of .*a\.npy holds NaN", command(*arguments, status=2))
     np.testing.assert_equal(
-        {path.stem: np.load(path) for path in (tmp_path / "out").iterdir()}, found
+        {path.stem: np.load(path) for path in (tmp_path / "out").glob("*.npy")}, found
     )
 
 

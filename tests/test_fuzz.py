@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import jfeat
-from jfeat.data.npy import NpyFile
+from jfeat.data.matrices import ArrayFile
 from jfeat.report import probe_set
 from jfeat.runs import model_file
 from jfeat.runs.folder import Run
@@ -78,7 +78,11 @@ def arrays(folder, rng):
     (folder / "p.npz").write_bytes(
         bytes_changed(npz(images=IMAGES[[0] * 4], labels=[0, 0, 1, 1], split=[0, 1, 0, 1]), rng)
     )
-    readers = [seen, lambda path: NpyFile(path).open(), lambda _: probe_set.load(folder / "p.npz")]
+    readers = [
+        seen,
+        lambda path: ArrayFile(path).open(),
+        lambda _: probe_set.load(folder / "p.npz"),
+    ]
     readers[rng.integers(3)](path)
 
 

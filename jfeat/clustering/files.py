@@ -1,7 +1,6 @@
-"""`jfeat kmeans`: from `.npy` files to a folder of results."""
+"""`jfeat kmeans` and `jfeat assign`: from files of rows to a folder of results."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,55 +8,42 @@ import jax
 import numpy as np
 
 from jfeat import outputs
+from jfeat.arrays import LARGEST, outgrows_float32
 from jfeat.clustering import fit as clustering
+from jfeat.clustering import folder as folders
 from jfeat.clustering.labels import labelled
 from jfeat.clustering.passes import Learner
-from jfeat.data.npy import NpyFile, write_header
+from jfeat.clustering.starts import Init
+from jfeat.data.matrices import ArrayFile
 from jfeat.data.rows import HostRows
 from jfeat.errors import require
-from jfeat.kmeans import Objective
+from jfeat.kmeans import objectives
+from jfeat.kmeans.assignment import offset_of
 from jfeat.monitor import Monitor
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
 
-OUTPUTS = ("centroids", "labels", "scores", "sizes", "objective", "top_labels", "top_scores")
 
-
-def _write(
-    paths: dict[str, Path],
-    rows: HostRows,
-    fit: clustering.Fit,
-    objective: Objective,
-    top: int | None,
-    monitor: Monitor,
-) -> tuple[np.ndarray, list[str]]:
-    """Label the rows and write all results. Returns the clusters' sizes, and what was written."""
-    k = len(fit.centroids)
-    centroids, sizes = np.asarray(fit.centroids), np.zeros(k, np.int64)
-
-    with contextlib.ExitStack() as stack, monitor.stage("labelling", rows.n) as tick:
-        streams: dict[str, Any] = {}
-        for batch in labelled(rows, centroids, objective, top):
+def _label(
+    write: Callable[..., None], rows: HostRows, centroids: Any, objective: Any, top: int | None
+) -> str:
+    sizes = np.zeros(len(centroids), np.int64)
+    with Monitor(hosts.is_first()).stage("labelling", rows.n) as tick:
+        for batch in labelled(rows, np.asarray(centroids), objective, top):
+            if not np.isfinite(batch["scores"]).all():
+                raise rows.complain()
             for name, array in batch.items():
-                if name not in streams:
-                    streams[name] = stack.enter_context(hosts.file_on_first(paths[name]))
-                    write_header(streams[name], array.dtype, (rows.n, *array.shape[1:]))
-                streams[name].write(array.tobytes())
-            sizes += np.bincount(batch["labels"], minlength=k)
+                write(name, array, rows.n)
+            sizes += np.bincount(batch["labels"], minlength=len(sizes))
             tick(len(batch["labels"]))
-        for name, array in (
-            ("centroids", centroids),
-            ("sizes", sizes),
-            ("objective", fit.objective),
-        ):
-            streams[name] = stack.enter_context(hosts.file_on_first(paths[name]))
-            write_header(streams[name], array.dtype, array.shape)
-            streams[name].write(array.tobytes())
-        for stream in streams.values():
-            stream.flush()  # a full disk shows now, while the old results are whole
-        for path in paths.values() if hosts.is_first() else ():
-            path.unlink(missing_ok=True)  # so that old and new never mix
-    return sizes, list(streams)
+    write("sizes", sizes)
+    return f"{np.count_nonzero(sizes):,} clusters of {rows.n:,} rows"
+
+
+def _opened(files: Sequence[str], k: int, top: int | None) -> list[ArrayFile]:
+    require(files, "there is no file of rows; give one or more")
+    require(top is None or 1 <= top <= k, f"top is {top}; choose 1 to {k}")
+    return [ArrayFile(file) for file in files]
 
 
 def cluster_files(
@@ -68,37 +54,59 @@ def cluster_files(
     *,
     seed: int,
     mesh: meshes.MeshLike,
-    iterations: int,
-    tolerance: float,
     init: str,
     weights: str | None,
     top: int | None,
+    **effort: Any,
 ) -> str:
     """Fit, label, and write. No file appears until all of them are whole. Returns a summary."""
-    require(files, "there is no file to cluster; give one or more .npy files")
-    require(top is None or 1 <= top <= k, f"top is {top}; choose 1 to {k}")
-    named = init in get_args(clustering.Init)
-    require(
-        named or init.endswith(".npy"),
-        f"init is {init!r}; give kmeans++, rows, gaussian or an .npy file",
-    )
-    paths = {name: out / f"{name}.npy" for name in OUTPUTS}
-    inputs = [*files, *filter(None, [weights, None if named else init])]
-    with hosts.entered_on_first(outputs.claimed(list(paths.values()), inputs)):
-        rows = HostRows(
-            meshes.make_mesh(mesh),
-            [NpyFile(file) for file in files],
-            weights and NpyFile(weights)[:],
-        )
-        monitor = Monitor(hosts.is_first())
-        start = init if named else NpyFile(init)[:]
-        fit = clustering.fit_rows(
-            jax.random.key(seed), rows, k, how, iterations, start, tolerance, monitor
-        )
-        sizes, written = _write(paths, rows, fit, how.objective, top, monitor)
+    require(0 <= seed < 2**63, f"seed is {seed}; choose 0 to {2**63 - 1}")
+    named = init in get_args(Init)
+    require(named or "." in init, f"init is {init!r}; give kmeans++, rows, gaussian or a file")
+    parts = _opened(files, k, top)
+    start, weighing = (name and ArrayFile(name) for name in (None if named else init, weights))
+    with folders.claimed(out, [file.path for file in (*parts, start, weighing) if file]) as folder:
+        rows = HostRows(meshes.make_mesh(mesh), parts, weighing and weighing[:])
+        given = rows, k, how, clustering.Effort(**effort), start[:] if start else init
+        fit = clustering.fit_rows(jax.random.key(seed), *given, Monitor(hosts.is_first()), folder)
+        with folder.finishing(fit.centroids, fit.objective) as write:
+            found = _label(write, rows, fit.centroids, how.objective, top)
+    passes = len(fit.objective)
+    unfinished = not fit.converged and passes == effort["iterations"]
     return (
-        f"{np.count_nonzero(sizes):,} clusters of {rows.n:,} rows; "
-        f"objective {fit.objective[-1]:.6g} "
-        f"in pass {len(fit.objective)}. "
-        f"Wrote {', '.join(f'{name}.npy' for name in written)} in {out}"
+        f"{found}; objective {fit.objective[-1]:.6g} in pass {passes}"
+        f"{', and still improving (raise --iterations for more)' * unfinished}. Wrote {out}"
     )
+
+
+def assign_files(
+    folder: Path,
+    files: Sequence[str],
+    out: Path,
+    *,
+    top: int | None = None,
+    objective: str | None = None,
+    mesh: meshes.MeshLike = None,
+) -> str:
+    """Label rows by the centroids in a fit's folder. Returns a summary."""
+    saved, out = folder / "centroids.npy", folders.local(out)
+    require(saved.exists(), f"{folder} holds no finished fit; give the --out of jfeat kmeans")
+    require(not (out / saved.name).exists(), f"{out} holds a fit and its labels; choose another")
+    centroids, recorded = ArrayFile(saved)[:], folders.objective_in(folder)
+    require(recorded or objective, f"{folder} does not record its objective; give --objective")
+    require(
+        len({recorded, objective} - {None}) == 1, f"{folder} is a {recorded} fit; drop --objective"
+    )
+    objectives.check_objective(objective := str(recorded or objective))
+    parts = _opened(files, len(centroids), top)
+    rows = HostRows(meshes.make_mesh(mesh), parts)
+    objectives.check_shapes(centroids, parts[0])
+    require(np.abs(centroids).max() <= 2 * LARGEST, f"{saved} holds NaN or huge values; fit again")
+    if objective == "euclidean" and (rows.outgrows_float32 or outgrows_float32(centroids)):
+        rows.shift = offset_of(centroids.astype(np.float64))
+    paths = [out / f"{name}.npy" for name in folders.LABELS]
+    with (
+        hosts.entered_on_first(outputs.claimed(paths, [part.path for part in parts])),
+        folders.replacing(out, folders.LABELS) as write,
+    ):
+        return f"{_label(write, rows, centroids, objective, top)}. Wrote {out}"

@@ -1,24 +1,30 @@
 """Whole K-means fits: checking what was given, a start, and passes until it is time to stop."""
 
+import json
 import warnings
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jfeat import kernels, kmeans
+from jfeat import kernels, storage
 from jfeat.arrays import LARGEST, ceil_div
+from jfeat.clustering import folder as folders
+from jfeat.clustering.folder import Attempt, FitFolder
 from jfeat.clustering.passes import Learner, Passes, host_rng
+from jfeat.clustering.starts import Init, seed
+from jfeat.data.matrices import ArrayFile, array_of
 from jfeat.data.rows import HostRows, Indexed, Rows, rows_of
 from jfeat.errors import require
 from jfeat.kmeans import Objective, objectives
 from jfeat.kmeans.assignment import offset_of
-from jfeat.monitor import Monitor
+from jfeat.monitor import Monitor, Tick
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import MeshLike
 
-Init = Literal["kmeans++", "rows", "gaussian"]
+CONVERGED = 1e-4  # the share of the objective that a pass gains, at most
 
 
 class Fit(NamedTuple):
@@ -26,29 +32,23 @@ class Fit(NamedTuple):
     objective: np.ndarray  # [iterations]: the mean left unexplained, before each update
     search: tuple[str, ...]  # the dearest search that half the rows needed in each iteration
 
+    @property
+    def converged(self) -> bool:
+        """Whether the last pass found the objective at most 0.01% lower than the one before."""
+        return _stalled(self.objective, CONVERGED)
+
+
+class Effort(NamedTuple):
+    iterations: int = 10
+    tolerance: float = 0.0
+    restarts: int = 1
+
+
+def _stalled(objective: Any, tolerance: float) -> bool:
+    return len(objective) > 1 and bool(objective[-2] - objective[-1] <= tolerance * objective[-2])
+
 
 _canonical = jax.jit(objectives.canonical, static_argnames="objective")
-
-
-def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> Any:
-    """Canonical centroids. Starts from rows look at a sample, so they cost little of a pass."""
-    require(init in get_args(Init), f"init is {init!r}; give an array or one of {get_args(Init)}")
-    if init == "gaussian":
-        return kmeans.init(key, k, rows.d)
-    count = k + k // 8 + 1024 if init == "rows" else max(min(8 * k, 2**28 // rows.d), 2 * k, 2**14)
-    x, weights = rows.sample(host_rng(key, 0), count)
-    if not np.isfinite(x).all():
-        raise rows.complain()
-    if objective != "euclidean":
-        weights = weights * x.any(axis=1)
-        require(weights.any(), f"the rows are all zero, and {objective} K-means needs directions")
-    if len(x) < k:
-        x, weights = np.resize(x, (k, rows.d)), np.resize(weights, k)
-    if init == "rows":
-        return kmeans.from_rows(key, x, k, objective=objective, weights=weights)
-    # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
-    rounds = int(np.clip(max(rows.n * k // (500 * len(x)), 2**27 // x.size), 8, k + 8))
-    return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)
 
 
 def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
@@ -65,56 +65,106 @@ def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
         rows.shift = offset_of(x.astype(np.float64))
 
 
+def _check(key: Array, rows: Rows, k: int, how: Learner, effort: Effort) -> None:
+    is_key = getattr(key, "shape", None) == (2,) or "key" in str(getattr(key, "dtype", ""))
+    require(is_key, f"the key is {key!r:.40}; give jax.random.key(seed)")
+    objectives.check_objective(how.objective)
+    counts = {"k": k, "batch_size": how.batch_size, **effort._asdict(), "tolerance": None}
+    for name, count in counts.items():
+        whole = count is None or (isinstance(count, int | np.integer) and count >= 1)
+        require(whole, f"{name} is {count}; choose a whole number, 1 or more")
+    require(k <= rows.n, f"k is {k} but there are {rows.n} rows; choose k from 1 to {rows.n}")
+    for name, share in (("tolerance", effort.tolerance), ("damping", how.damping)):
+        require(0 <= share <= LARGEST, f"{name} is {share}; choose a finite number, 0 or more")
+    platform = rows.mesh.local_devices[0].platform
+    require(
+        {"hopper": "gpu", "tpu": "tpu"}.get(how.kernel or "", platform) == platform,
+        f"the {how.kernel} kernel cannot run on a {platform.upper()}; choose portable",
+    )
+
+
+def _given(init: Any, rows: Indexed, k: int, objective: Objective) -> Array:
+    """Centroids that the user chose, made canonical."""
+    centroids: Any = init if isinstance(init, Array) else array_of(init)
+    require(
+        centroids.shape == (k, rows.d), f"init has shape {centroids.shape}; give [{k}, {rows.d}]"
+    )
+    require(abs(centroids).max() <= LARGEST, "init holds NaN or huge values; remove those")
+    centroids = centroids if rows.shift is None else np.asarray(centroids) - rows.shift
+    return _canonical(centroids.astype(np.float32), objective)
+
+
+def _record(
+    key: Array, rows: Indexed, k: int, how: Learner, effort: Effort, init: Any
+) -> list[Any]:
+    """The settings and inputs of a fit, as JSON. A sample of the rows stands for them."""
+    named = init if isinstance(init, str) else f"centroids {folders.checksum(init):08x}"
+    settings = {"k": k, **vars(how), **effort._asdict(), "init": named}
+    settings["key"] = jax.random.key_data(key).tolist()
+    sample = rows.sample(np.random.default_rng(0), 1024)[0]
+    inputs = {"rows": rows.n, "columns": rows.d, "files": getattr(rows, "names", [])}
+    inputs["checksum"] = folders.checksum(rows.n, sample, rows.weights)
+    return json.loads(json.dumps([settings, inputs], default=np.generic.item))
+
+
+def _improve(passes: Passes, so_far: Attempt, effort: Effort, tick: Tick) -> Iterator[None]:
+    """Add to an attempt's history, and yield after each pass that may have another behind it."""
+    for last in passes.run(range(len(so_far.objective), effort.iterations), tick):
+        so_far.objective.append(float(last.info.objective))
+        so_far.search.append(last.search)
+        done = effort.tolerance and _stalled(so_far.objective, effort.tolerance)
+        if (done and not last.info.reseeded) or len(so_far.objective) == effort.iterations:
+            used, k = np.count_nonzero(last.info.counts), passes.plan.k
+            if used < k and not last.info.reseeded:
+                warnings.warn(f"only {used} distinct clusters exist, and k is {k}", stacklevel=4)
+            return
+        yield
+
+
 def fit_rows(
     key: Array,
     rows: Indexed,
     k: int,
     how: Learner,
-    iterations: int,
+    effort: Effort,
     init: Any,
-    tolerance: float,
     monitor: Monitor,
+    folder: FitFolder | None = None,
 ) -> Fit:
     """`fit_kmeans`, once its arguments are gathered."""
-    objectives.check_objective(how.objective)
-    require(1 <= k <= rows.n, f"k is {k} but there are {rows.n} rows; choose k from 1 to {rows.n}")
-    require(iterations >= 1, f"iterations is {iterations}; choose 1 or more")
-    require(tolerance >= 0 and how.damping >= 0, "tolerance and damping cannot be negative")
-    require(how.batch_size is None or how.batch_size > 0, "batch_size must be positive, or None")
+    _check(key, rows, k, how, effort)
     _frame(key, rows, how.objective)
-    centroids: Any
-    if isinstance(init, str):
-        centroids = seed(key, rows, k, how.objective, init)  # type: ignore[arg-type]
-    else:
-        centroids = init if hasattr(init, "shape") else np.asarray(init)
-        require(
-            centroids.shape == (k, rows.d),
-            f"init has shape {centroids.shape}; give [{k}, {rows.d}]",
-        )
-        require(abs(centroids).max() <= LARGEST, "init holds NaN or huge values; remove those")
-        centroids = (
-            centroids if rows.shift is None else np.asarray(centroids) - rows.shift
-        ).astype(np.float32)
-        centroids = _canonical(centroids, how.objective)
-
-    passes = Passes(key, rows, centroids, how, iterations)
-    history: list[float] = []
-    searches = []
-    pieces = ceil_div(rows.n, how.batch_size) if how.batch_size else rows.batches
-    with monitor.stage("K-means", iterations * pieces) as tick:
-        for last in passes.run(range(iterations), tick):
-            history.append(float(last.info.objective))
-            searches.append(last.search)
-            stalled = len(history) > 1 and history[-2] - history[-1] <= tolerance * history[-2]
-            if tolerance and stalled and not last.info.reseeded:
-                break
-    used = np.count_nonzero(last.info.counts)
-    if used < k and not last.info.reseeded:
-        warnings.warn(f"only {used} distinct clusters exist, and k is {k}", stacklevel=3)
-    centroids = (
-        passes.centroids if rows.shift is None else np.asarray(passes.centroids) + rows.shift
+    if not isinstance(init, str):
+        require(effort.restarts == 1, "restarts from given centroids would be alike; drop one")
+        init = _given(init, rows, k, how.objective)
+    first, attempts = (
+        folder.resume(*_record(key, rows, k, how, effort, init)) if folder else (0, [])
     )
-    return Fit(centroids, np.array(history), tuple(searches))
+    best, resumed = attempts[:-1], attempts[-1:]
+    pieces = ceil_div(rows.n, how.batch_size) if how.batch_size else rows.batches
+    done = first * effort.iterations + sum(len(own.objective) for own in resumed)
+    with monitor.stage(
+        "K-means", effort.restarts * effort.iterations * pieces, done * pieces
+    ) as tick:
+        for start in range(first, effort.restarts):
+            own = jax.random.fold_in(key, start) if start else key
+            if resumed:
+                now = resumed.pop()
+            elif isinstance(init, str):
+                now = Attempt(seed(own, rows, k, how.objective, init), [], [])  # type: ignore[arg-type]
+            else:
+                now = Attempt(init, [], [])
+            passes = Passes(own, rows, now.centroids, how, effort.iterations)
+            for _ in _improve(passes, now, effort, tick):
+                if folder:
+                    folder.note(start, lambda: [*best, now._replace(centroids=passes.centroids)])  # noqa: B023
+            now = now._replace(centroids=passes.centroids)
+            best = [min([*best, now], key=lambda attempt: attempt.objective[-1])]
+    centroids, objective, search = best[0]
+    centroids = (
+        jax.numpy.asarray(centroids) if rows.shift is None else np.asarray(centroids) + rows.shift
+    )
+    return Fit(centroids, np.array(objective), tuple(search))
 
 
 def fit_kmeans(
@@ -131,6 +181,8 @@ def fit_kmeans(
     damping: float = 0.0,
     precision: kernels.Precision | None = None,
     kernel: kernels.Kernel | None = None,
+    restarts: int = 1,
+    out: storage.PathLike | None = None,
     mesh: MeshLike = None,
     progress: bool = False,
 ) -> Fit:
@@ -138,8 +190,7 @@ def fit_kmeans(
 
     Args:
         key: The same key gives the same result.
-        x: [n, d] floats or integers: a NumPy array or memmap, a JAX array (sharded or not), the
-            path of an `.npy` file, or a list of arrays or paths.
+        x: [n, d] floats or integers: an array, tensor, data frame or file, or a list of those.
         k: How many centroids.
         objective: "gain-shape", "spherical" or "euclidean".
         iterations: Passes over all rows.
@@ -150,9 +201,18 @@ def fit_kmeans(
         damping: The weight of the old centroid in each update, in rows of the largest weight.
         precision: Search every row in every pass, starting at this precision.
         kernel: "portable", "hopper" or "tpu". By default, the fastest known to work here.
+        restarts: Fit from this many starts, and keep the lowest objective.
+        out: A folder to checkpoint in and resume from, which gets the centroids.
         mesh: See `make_mesh`.
         progress: Whether to show a progress bar.
     """
     rows = rows_of(x, weights, meshes.make_mesh(mesh))
     how = Learner(objective, precision, kernel, damping, batch_size=batch_size)
-    return fit_rows(key, rows, k, how, iterations, init, tolerance, Monitor(progress))
+    given = key, rows, k, how, Effort(iterations, tolerance, restarts), init, Monitor(progress)
+    if out is None:
+        return fit_rows(*given)
+    files = [part.path for part in getattr(rows, "parts", ()) if isinstance(part, ArrayFile)]
+    with folders.claimed(out, files) as folder:
+        fit = fit_rows(*given, folder)
+        with folder.finishing(fit.centroids, fit.objective):
+            return fit

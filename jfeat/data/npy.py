@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jfeat import cache, outputs, storage
+from jfeat import cache, outputs
 from jfeat.errors import InputError, reason, require
 
 HEADER = 2**14  # bytes; NumPy itself refuses a header of over 10,000
@@ -44,40 +44,22 @@ def header(head: bytes, size: int) -> Header:
     return Header(shape, dtype, fortran_order, file.tell())
 
 
-def mapped(file: IO[bytes]) -> np.ndarray:
-    """The array in a file, mapped into memory; through a copy, unless the file is a local one."""
+def header_of(file: IO[bytes]) -> Header:
     file.seek(0)
+    return header(file.read(HEADER), file.seek(0, os.SEEK_END))
+
+
+def mapped(file: IO[bytes], known: Header | None = None) -> np.ndarray:
+    """The array in a file, mapped into memory; through a copy, unless the file is a local one."""
     if not isinstance(getattr(file, "raw", None), io.FileIO):
         with tempfile.TemporaryFile(dir=cache.folder()) as copy:
+            file.seek(0)
             shutil.copyfileobj(file, copy)
             return mapped(copy)
-    shape, dtype, fortran_order, offset = header(file.read(HEADER), file.seek(0, os.SEEK_END))
+    shape, dtype, fortran_order, offset = known or header_of(file)
     if 0 in shape:
         return np.empty(shape, dtype)
     return np.memmap(file, dtype, "r", offset, shape, "F" if fortran_order else "C")
-
-
-class NpyFile:
-    """Like a memmap, but it holds no descriptor and no pages between reads, and never unpickles."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.filename = os.fspath(path)
-        require(not storage.is_remote(path), f"{path} is remote; copy the rows to a local file")
-        array = self.open()
-        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
-
-    def open(self) -> np.ndarray:
-        try:
-            with storage.open_file(self.filename) as file:
-                return mapped(file)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {self.filename}: {reason(error)}") from None
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return np.asarray(self.open()[index])
 
 
 def write_header(file: IO[bytes], dtype: Any, shape: tuple[int, ...]) -> None:

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +11,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from jfeat.arrays import LARGEST, ceil_div, outgrows_float32, pad_rows, round_up, take_rows
+from jfeat.arrays import (
+    LARGEST,
+    ceil_div,
+    outgrows_float32,
+    pad_rows,
+    power_above,
+    round_up,
+    take_rows,
+)
 from jfeat.data import buffers
-from jfeat.data.npy import NpyFile
+from jfeat.data.matrices import ArrayFile, parts_of
 from jfeat.devices import batch_rows
 from jfeat.errors import InputError, require
 from jfeat.parallel import mesh as meshes
@@ -130,7 +137,7 @@ def _check_matrix(x: Any, name: str) -> None:
 
 def _gather(part: Any, at: np.ndarray) -> list[np.ndarray]:
     """The rows `at` of an array, or of a file, which is mapped a window at a time."""
-    if not isinstance(part, NpyFile):
+    if not isinstance(part, ArrayFile):
         return [buffers.take(np.asarray(part), at)]
     windows = at * (part.shape[1] * part.dtype.itemsize) // 2**27
     return [
@@ -161,7 +168,8 @@ class HostRows(Indexed):
         cpu, share = meshes.is_cpu(mesh), ceil_div(n, mesh.shape[DATA])
         batches = ceil_div(share, batch_rows(d))
         batches = round_up(batches, 2) if cpu and share * d > 2**21 else batches  # side by side
-        size = round_up(ceil_div(share, batches), 64)
+        size = power_above(share) if share * d <= 2**21 else round_up(ceil_div(share, batches), 64)
+        size = min(size, batch_rows(d))
         batches = ceil_div(n, size * mesh.shape[DATA])
         super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
 
@@ -267,18 +275,12 @@ def _taker(mesh: Mesh) -> Callable[[Array, Array], Array]:
 
 
 def rows_of(x: Any, weights: Any, mesh: Mesh) -> Indexed:
-    """Rows from an array, a path to an `.npy` file, or a list of either."""
+    """Rows from a JAX array, or from whatever `parts_of` takes."""
+    require(not isinstance(x, jax.core.Tracer), "this fit does I/O; under jit, use kmeans.lloyd")
     if isinstance(x, Array):
+        x = x[:, 0] if x.ndim == 3 and x.shape[1] == 1 else x
         if x.is_fully_addressable and len(x.devices()) == 1 and meshes.is_cpu(mesh):
             return HostRows(mesh, [np.asarray(x)], weights)  # no copy
         return DeviceRows(mesh, x, weights)
 
-    def is_part(item: Any) -> bool:
-        return isinstance(item, str | os.PathLike) or getattr(item, "ndim", 0) == 2
-
-    several = isinstance(x, list | tuple) and x and all(map(is_part, x))
-    parts = [
-        NpyFile(p) if isinstance(p, str | os.PathLike) else np.asanyarray(p)
-        for p in (x if several else [x])
-    ]
-    return HostRows(mesh, parts, weights)
+    return HostRows(mesh, parts_of(x), weights)

@@ -16,6 +16,7 @@ from jfeat.arrays import (
     map_tiles,
     outgrows_float32,
     own_rows,
+    power_above,
     psum,
     take,
     take_rows,
@@ -99,29 +100,51 @@ def _in_batches(plan: Plan, centroids: Any, x: Any, offset: np.ndarray | None) -
         a = a if offset is None else np.asarray(a) - offset
         return a if isinstance(a, Array) else a.astype(np.float32, copy=False)
 
-    given, n = ready(plan, single(centroids)), len(x)
-    size = n if isinstance(x, Array) else min(n, even_tile(n, batch_rows(x.shape[1]) // 8, 16))
+    given, (n, d) = ready(plan, single(centroids)), x.shape
+    size = even_tile(n, batch_rows(d) // 8, 16)
+    size = n if isinstance(x, Array) else power_above(n) if n * d <= 2**21 else min(size, n)
     parts: list[Any] = []
-    starts = [min(start, n - size) for start in range(0, n, size)]  # one shape, one compilation
-    for start in starts:
-        batch = single(x if size == n else x[start : start + size])
+    for start in range(0, n, size):  # the last overlaps or is padded: one shape, one compilation
+        first = max(min(start, n - size), 0)
+        batch = single(x if isinstance(x, Array) else x[first : first + size])
+        batch = np.pad(batch, ((0, size - n), (0, 0)), "edge") if size > n else batch
         jax.block_until_ready(parts[-2:-1])  # reading stays two batches ahead
-        parts.append(scored(plan, *given, batch))
-    return [
-        np.concatenate([*pieces[:-1], np.asarray(pieces[-1])[len(parts) * size - n :]])
-        for pieces in zip(*parts, strict=True)
-    ]
+        parts.append((scored(plan, *given, batch), slice(start - first, n - first)))
+    return [np.concatenate([np.asarray(found[i])[new] for found, new in parts]) for i in (0, 1)]
+
+
+def _exactly(plan: Plan, centroids: Any, x: Any) -> list[np.ndarray]:
+    """`_in_batches`, with an offset taken off the rows where float32 would swallow their digits."""
+    offset = None
+    if plan.objective == "euclidean" and (outgrows_float32(x) or outgrows_float32(centroids)):
+        offset = offset_of(np.asarray(centroids, np.float64)[:: -(-plan.k // ORIGIN_SAMPLE)])
+    labels, scores = _in_batches(plan, centroids, x, offset)
+    if offset is None:
+        return [labels, scores]
+    for start in range(0, len(x), size := batch_rows(x.shape[1])):
+        rows = np.asarray(x[start : start + size])
+        near = np.flatnonzero(np.einsum("nd,d->n", rows, offset) < offset @ offset / 2)
+        if len(near):  # rows that lie nearer to zero keep more digits as they are
+            labels[start + near], scores[start + near] = _in_batches(
+                plan, centroids, rows[near], None
+            )
+    return [labels, scores]
 
 
 def _ranked(
     centroids: Any, x: Any, m: int, objective: Objective, model_axis: str | None
 ) -> Assignment:
-    centroids, x = (a if isinstance(a, Array) else np.asarray(a) for a in (centroids, x))
-    objectives.check_shapes(centroids, x)
-    require(len(x), f"there are no rows to assign: the array is {x.shape}")
-    k = len(centroids) * axis_size(model_axis)
-    plan = make_plan(objective, len(x), k, x.shape[1], ranks=m, model_axis=model_axis)
+    from jfeat.data import matrices  # only rows that are not on a device need reading
+
+    centroids = centroids if isinstance(centroids, Array) else matrices.array_of(centroids)
+    parts = [x] if isinstance(x, Array) else matrices.parts_of(x)
+    for part in parts:
+        objectives.check_shapes(centroids, part)
+    n, k = sum(map(len, parts)), len(centroids) * axis_size(model_axis)
+    require(n, f"there are no rows to assign: the array is {parts[0].shape}")
+    plan = make_plan(objective, n, k, centroids.shape[1], ranks=m, model_axis=model_axis)
     if any(isinstance(a, jax.core.Tracer) for a in (centroids, x)):
+        x = x if isinstance(x, Array) else np.concatenate([part[:] for part in parts])
         labels, scores = scored(plan, *ready(plan, centroids), x)
         return Assignment(labels, scores, _sizes(labels, k))
 
@@ -131,16 +154,8 @@ def _ranked(
         objective != "euclidean" or peak <= 2 * LARGEST,
         f"a centroid holds {peak:.0e}; scale the data to within {LARGEST:g}",
     )
-    offset = None
-    if objective == "euclidean" and (outgrows_float32(x) or outgrows_float32(centroids)):
-        offset = offset_of(np.asarray(centroids, np.float64)[:: -(-k // ORIGIN_SAMPLE)])
-    labels, scores = _in_batches(plan, centroids, x, offset)
-    if offset is not None:  # rows that lie nearer to zero keep more digits as they are
-        near = np.flatnonzero(np.einsum("nd,d->n", x, offset) < offset @ offset / 2)
-        for at in (
-            np.array_split(near, -(-len(near) // batch_rows(x.shape[1]))) if len(near) else ()
-        ):
-            labels[at], scores[at] = _in_batches(plan, centroids, np.asarray(x)[at], None)
+    found = [_exactly(plan, centroids, part) for part in parts if len(part)]
+    labels, scores = map(np.concatenate, zip(*found, strict=True))
     bad = ~np.isfinite(scores[:, 0])
     require(
         not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it"
@@ -154,18 +169,18 @@ def assign(
     """The best of `centroids` [k, d] for each row of `x` [n, d].
 
     Labels are exact: no other centroid leaves 0.1% less of a row unexplained, beyond what rounding
-    that row to float32 accounts for. Ties go to the lowest index. `x` may be a memmap larger than
-    memory. A row that is not finite is an error; under a JAX transformation its score is not
+    that row to float32 accounts for. Ties go to the lowest index. `x` may be whatever `fit_kmeans`
+    takes. A row that is not finite is an error; under a JAX transformation its score is not
     finite instead.
 
     >>> assign([[0.0], [6.0]], [[1.0], [3.0], [10.0]], objective="euclidean").labels.tolist()
     [0, 0, 1]
     """
     labels, scores, sizes = _ranked(centroids, x, 1, objective, model_axis)
-    return Assignment(*map(jnp.asarray, (labels[:, 0], scores[:, 0], sizes)))
+    return jax.device_put(Assignment(labels[:, 0], scores[:, 0], sizes))
 
 
 def top(centroids: Any, x: Any, m: int, *, objective: Objective) -> Assignment:
     """Like `assign`, with each row's `m` best centroids, best first."""
     require(1 <= m <= len(centroids), f"m is {m}; choose 1 to {len(centroids)}, the centroid count")
-    return Assignment(*map(jnp.asarray, _ranked(centroids, x, m, objective, None)))
+    return jax.device_put(_ranked(centroids, x, m, objective, None))

@@ -1,15 +1,24 @@
 """SIGTERM: stop at the next checkpoint, on every host."""
 
 import contextlib
+import logging
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from jfeat.parallel import hosts
 
 GRACE_SECONDS = 20  # to reach a checkpoint; after that, the one before has to do
 STATUS = 128 + signal.SIGTERM
+
+
+def leave() -> NoReturn:
+    logging.getLogger("jfeat").warning(
+        "stopped at a checkpoint; run the same command again to resume"
+    )
+    raise SystemExit(STATUS)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jfeat import whitening
-from jfeat.clustering import fit as clustering
+from jfeat.clustering import starts
 from jfeat.clustering.passes import Learner, Passes
 from jfeat.config import LayerConfig
 from jfeat.data.crops import Crops
@@ -87,7 +87,7 @@ def fit_layer(
     cache_bytes = default_cache_bytes(crops) if cache_bytes is None else cache_bytes
     rows = Features(crops, below, field_of(config), config.crops, state.whitener, cache_bytes)
     if state.filters is None:
-        filters = clustering.seed(start_key, rows, config.cells, config.objective, config.init)
+        filters = starts.seed(start_key, rows, config.cells, config.objective, config.init)
         state = done("start", state._replace(filters=filters))
     how = Learner(config.objective, damping=config.damping, orient=config.activation == "linear")
     left = range(state.iterations, config.iterations)

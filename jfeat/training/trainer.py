@@ -137,8 +137,7 @@ def train(
             run.save(below, partial, metrics)
             saved = time.perf_counter()
             if told_to_stop():
-                log.warning("stopped at a checkpoint; run the same command again to resume")
-                raise SystemExit(stopping.STATUS)
+                stopping.leave()
 
         for index in range(len(network.layers), len(config.layers)):
             key = jax.random.fold_in(jax.random.key(config.seed), index + 1)
