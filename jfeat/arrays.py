@@ -100,6 +100,18 @@ def take_rows(shard: Array, at: Array, axis: str | None) -> Array:
     return psum(jnp.where(mine[:, None], take(shard, at).astype(jnp.float32), 0), axis)
 
 
+def trade_rows(shard: Array, at: Array, axis: str | None) -> Array:
+    """The rows `at[s]` of a sharded float32 matrix, on shard s. No shard ever holds them all."""
+    if axis is None:
+        return take(shard, at[0])
+
+    def turn(s: Array, own: Array) -> Array:
+        return jnp.where(lax.axis_index(axis) == s, take_rows(shard, at[s], axis), own)
+
+    own = jnp.zeros((at.shape[1], shard.shape[1]), jnp.float32)
+    return lax.fori_loop(0, len(at), turn, varying_like(own, shard, at))
+
+
 def same_key(key: Array, axis: str | None) -> Array:
     """The first shard's key, on every shard."""
     if axis is None:

@@ -74,6 +74,11 @@ class Passes:
         return self._steps.whole(self._state.centroids)
 
     @property
+    def shares(self) -> Array:
+        """The centroids, which stay on their model shards if they divide among them."""
+        return self.centroids if self.plan.k < len(self._state.centroids) else self._state.centroids
+
+    @property
     def memory(self) -> Memory | None:
         bounds = [self._bounds[index] for index in sorted(self._bounds)]
         return Memory(self._state.drift, bounds) if bounds else None

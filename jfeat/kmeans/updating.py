@@ -15,6 +15,7 @@ from jfeat.arrays import (
     pad_rows,
     psum,
     shard_start,
+    trade_rows,
     unit,
     varying_like,
 )
@@ -137,13 +138,15 @@ def reseed(
         assert key is not None
         donors = jnp.argsort(jnp.where(divisible, -loss, jnp.inf))
         donor = donors[(jnp.cumsum(vacant) - 1) % jnp.maximum(divisible.sum(), 1)]
-        direction = unit(jax.random.uniform(key, (len(counts), d), jnp.float32, -1, 1))
-        child = whole(centroids)[donor] + jnp.sqrt(spread[donor] / d)[:, None] / 4 * direction
-        start, padded = shard_start(share, model_axis), share * axis_size(model_axis)
-        child, own = (
-            lax.dynamic_slice_in_dim(pad_rows(a, padded), start, share) for a in (child, vacant)
+        start, shards = shard_start(share, model_axis), axis_size(model_axis)
+        donor, empty = (pad_rows(a, shards * share).reshape(shards, share) for a in (donor, vacant))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(share))
+        direction = unit(
+            jax.vmap(lambda key: jax.random.uniform(key, (d,), jnp.float32, -1, 1))(keys)
         )
-        return jnp.where(own[:, None], canonical(child, objective), centroids)
+        child = trade_rows(centroids, donor, model_axis)
+        child += jnp.sqrt(spread[donor[start // share]] / d)[:, None] / 4 * direction
+        return jnp.where(empty[start // share][:, None], canonical(child, objective), centroids)
 
     info = Info(loss.sum() / mass.sum().clip(1e-37), counts, jnp.int32(0))
     if key is None:

@@ -100,7 +100,7 @@ def fit_layer(
             memory = passes.memory if count < config.iterations else None
             state = done(
                 "kmeans",
-                Partial(state.whitener, passes.centroids, count, memory),
+                Partial(state.whitener, passes.shares, count, memory),
                 iteration=count,
                 objective=float(info.objective),
                 empty=int(np.sum(info.counts == 0)),
@@ -108,7 +108,7 @@ def fit_layer(
                 searched=round(searched, 4),
             )
     del rows, passes
-    whitener, filters = jax.device_get((state.whitener, state.filters))
+    whitener, filters = meshes.to_host(mesh, (state.whitener, state.filters))
     del state
     parts = field_of(config), whitener, filters
     make = functools.partial(make_layer, activation=config.activation, threshold=config.threshold)

@@ -132,8 +132,9 @@ def train(
             due = size <= BOUNDS_A_SECOND * (1 + time.perf_counter() - saved)
             if not (hosts.on_first(lambda: due) or told_to_stop()):
                 return run.log(metrics)
-            if partial and partial.memory:
-                partial = partial._replace(memory=meshes.to_host(crops.mesh, partial.memory))
+            if partial:
+                filters, memory = meshes.to_host(crops.mesh, (partial.filters, partial.memory))
+                partial = partial._replace(filters=filters, memory=memory)
             run.save(below, partial, metrics)
             saved = time.perf_counter()
             if told_to_stop():
