@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-cluster lint
 
 demo: $(VENV)/.installed
 	$(BIN)/jfeat demo
@@ -12,6 +12,10 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet s3fs
+	$(BIN)/pytest -m slow -rsP tests/test_cluster.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

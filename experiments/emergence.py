@@ -3,11 +3,10 @@
     python experiments/emergence.py SOURCE... --people SOURCE... --out DIR --patches FILE.npz
 
 SOURCE... is the rest of the corpus; the --people sources join it one by one. Writes
-DIR/results.jsonl and DIR/emergence.png, which docs/results.md shows.
+the runs into DIR, and DIR/emergence.png, which docs/results.md shows.
 """
 
 import dataclasses
-import functools
 
 import numpy as np
 import tyro
@@ -16,8 +15,7 @@ import jfeat
 from jfeat.cli import Settings, Sources
 from jfeat.program import program
 from jfeat.report import pictures, plots
-
-from study import Study, add_layer
+from jfeat.studies import comparison, sweep
 
 
 def main(
@@ -30,10 +28,7 @@ def main(
     seeds: int = 3,
     config: Settings = jfeat.Config(),
 ) -> None:
-    study, top = (
-        Study(out, patches, (sorted(sources), people, dataclasses.replace(config, seed=0))),
-        config.layers[-1],
-    )
+    top = config.layers[-1]
     counts = np.cumsum([len(jfeat.data.list_images(part)) for part in (sources, *people)])
     shares = (1 - counts[0] / counts).round(4).tolist()
     usual = {"share": shares[-1], "cells": top.cells, "crops": top.crops}
@@ -43,29 +38,27 @@ def main(
         "crops": sorted({*crops, top.crops}),
     }
 
-    @functools.lru_cache(maxsize=1)
-    def lower(seed: int, share: float) -> tuple[jfeat.Crops, jfeat.Network]:
-        seeded = dataclasses.replace(config, seed=seed)
-        found = jfeat.Crops([*sources, *people[: shares.index(share)]], seeded)
-        return found, add_layer(found, seeded)
-
-    def make(seed: int, share: float, cells: int, crops: int) -> jfeat.Network:
+    def point(seed: int, share: float, cells: int, crops: int) -> sweep.Point:
         groups = min(top.groups, cells // 4) if isinstance(top.groups, int) else top.groups
         changed = config.with_layer(1, cells=cells, crops=crops, groups=groups)
-        found, below = lower(seed, share)
-        return add_layer(found, dataclasses.replace(changed, seed=seed), below)
+        name, own = f"{share=},{cells=},{crops=},{seed=}", people[: shares.index(share)]
+        return sweep.Point(name, dataclasses.replace(changed, seed=seed), [*sources, *own])
 
-    for seed in range(config.seed, config.seed + seeds):
-        for point in (usual | {axis: value} for axis, values in axes.items() for value in values):
-            study.measure(functools.partial(make, seed, **point), seed=seed, **point)
+    seeded = range(config.seed, config.seed + seeds)
+    lines = {
+        axis: [[point(seed, **usual | {axis: value}) for seed in seeded] for value in values]
+        for axis, values in axes.items()
+    }
+    points = {own.name: own for line in lines.values() for runs in line for own in runs}
+    paths = sweep.run(list(points.values()), out, patches=patches)
+    scores = {path.name: comparison.probe_scores(path, patches) for path in paths}
 
     figure, (panels,) = plots.panels(1, 3)
     labels = ("share of images with people", "second-layer cells", "second-layer crops")
     for panel, label, (axis, values) in zip(panels, labels, axes.items(), strict=True):
-        for kind in ("simple", "complex"):
-            low, mid, high = np.transpose(
-                [np.quantile(study.scores(kind, **usual | {axis: v}), [0, 0.5, 1]) for v in values]
-            )
+        for place, kind in enumerate(("simple", "complex")):
+            found = [[scores[own.name][place] for own in runs] for runs in lines[axis]]
+            low, mid, high = np.quantile(found, [0, 0.5, 1], axis=1)
             panel.errorbar(
                 values,
                 mid,

@@ -3,7 +3,7 @@
     python experiments/rare_faces.py SOURCE... --out RUN [--seed N] [--patches FILE.npz]
 
 A rare pattern gets a cell only if a cell starts near it, so there are many more cells, with about
-60 crops each. Fewer, less whitened components keep such small means from being mostly noise.
+20 crops each. Fewer, less whitened components keep such small means from being mostly noise.
 Its groups are small, so one grows from every cell, and all are kept.
 """
 
@@ -13,11 +13,11 @@ import faces
 
 CONFIG = jfeat.Config(mirror=True).with_layer(
     1,
-    crops=2_359_296,
-    cells=40_960,
+    crops=1_310_720,
+    cells=65_536,
     components=256,
     whiten_eps=3.0,
-    iterations=6,
+    iterations=10,
     tau_quantile=0.9,
     delta=1.2,
     groups="all",

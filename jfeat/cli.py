@@ -1,19 +1,21 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
-import re
+import argparse
+import functools
 import shlex
-from pathlib import Path
+import sys
 from typing import Annotated, Any, Literal
 
 import tyro
 from tyro.conf import Positional
 
 from jfeat.config import Config
-from jfeat.errors import require
+from jfeat.errors import InputError, require
 from jfeat.program import program
 
 Sources = Positional[list[str]]
 Settings = Annotated[Config, tyro.conf.arg(name="")]
+SettingsFile = Annotated[str | None, tyro.conf.arg(name="config")]
 
 
 def _say(text: object) -> None:
@@ -38,6 +40,7 @@ def demo(out: str = "runs/demo") -> None:
 def train(
     sources: Sources,
     out: str,
+    file: SettingsFile = None,
     mesh: str | None = None,
     reuse: Annotated[str | None, tyro.conf.arg(name="from")] = None,
     cache_gb: float | None = None,
@@ -50,6 +53,7 @@ def train(
     Args:
         sources: Folders, images, archives, videos, arrays of images, or tfds:NAME_OR_PATH[@SPLIT].
         out: The run folder.
+        file: A TOML file of settings, or a run's config.json to repeat it. Flags override it.
         mesh: DATAxMODEL; by default, all devices share the rows.
         reuse: A finished run, whose lower layers are taken where their settings are the same.
         cache_gb: Room on each device for whitened rows; by default 1 GB on a CPU.
@@ -58,18 +62,21 @@ def train(
     """
     with program():
         import jfeat
+        from jfeat.studies.repeats import Repeat
 
+        repeat = Repeat(file, config, sources, mesh, reuse)
         cache = None if cache_gb is None else int(cache_gb * 2**30)
         jfeat.train(
-            sources,
+            repeat.sources,
             config,
             out=out,
-            mesh=mesh,
-            reuse=reuse,
+            mesh=repeat.mesh,
+            reuse=repeat.reuse,
             cache_bytes=cache,
             profile=profile,
             tensorboard=tensorboard,
         )
+        repeat.check(out)
         _say(f"The model is in {out}. To look at its cells: jfeat report {shlex.quote(out)}")
 
 
@@ -136,9 +143,7 @@ def probe(
             "give either --patches FILE.npz, or both --positives and --negatives",
         )
         network = jfeat.load(run)
-        name = (
-            name or re.sub(r"\W+", "-", Path(patches or positives or "").stem).strip("-") or "probe"
-        )
+        name = name or probe.name_for(patches or positives or "")
         hosts.on_first(lambda: outputs.check(probe.path_of(run, name)))
         labelled = (
             probe_set.load(patches)
@@ -167,7 +172,7 @@ def report(run: Positional[str], sources: list[str] | None = None, crops: int = 
 def encode(
     run: Positional[str],
     source: Positional[str],
-    out: Path,
+    out: str,
     layer: str | None = None,
     mesh: str | None = None,
 ) -> None:
@@ -193,9 +198,9 @@ def encode(
 def detect(
     run: Positional[str],
     sources: Sources,
-    out: Path,
+    out: str,
     probe: str | None = None,
-    pictures: Path | None = None,
+    pictures: str | None = None,
     smallest: float | None = None,
     min_score: float = 0.05,
     layer: str | None = None,
@@ -271,7 +276,7 @@ def kmeans(
     files: Positional[list[str]],
     k: int,
     objective: Literal["gain-shape", "spherical", "euclidean"],
-    out: Path,
+    out: str,
     iterations: int = 10,
     seed: int = 0,
     init: str = "kmeans++",
@@ -321,9 +326,9 @@ def kmeans(
 
 
 def assign(
-    fit: Positional[Path],
+    fit: Positional[str],
     files: Positional[list[str]],
-    out: Path,
+    out: str,
     top: int | None = None,
     objective: Literal["gain-shape", "spherical", "euclidean"] | None = None,
     mesh: str | None = None,
@@ -344,27 +349,117 @@ def assign(
         _say(assign_files(fit, files, out, top=top, objective=objective, mesh=mesh))
 
 
-def plan(
-    mesh: str = "1x1", memory_gb: float = 16, rate: float = 400, config: Settings = Config()
+def sweep(
+    file: Positional[str],
+    out: str,
+    sources: list[str] | None = None,
+    part: str | None = None,
+    mesh: str | None = None,
+    dry_run: bool = False,
 ) -> None:
-    """Say what a run would need on accelerators that need not exist.
+    """Train and probe a grid of settings and seeds. Run it again to finish what is left.
 
     Args:
-        mesh: DATAxMODEL.
-        memory_gb: Of one device.
-        rate: Trillions of operations a second that one device's search sustains.
+        file: A TOML file; see docs/experiments.md.
+        out: A folder, which gets a run folder for each point.
+        sources: In place of the file's.
+        part: I/N: only part I of N, counted from 0. A Slurm array gives it by itself.
+        mesh: DATAxMODEL; by default, all devices share the rows.
+        dry_run: Only list the runs.
     """
-    with program(cpu_devices_for=mesh):
-        from jfeat.training import planning
+    with program():
+        from jfeat.studies import comparison, sweep
 
-        require(memory_gb >= 0.01 and rate > 0, "memory-gb and rate must be positive")
-        print(planning.describe(planning.plan(config, mesh, int(memory_gb * 1e9)), memory_gb, rate))
+        (points, patches), own = sweep.read(file, sources or ()), sweep.part_of(part)
+        if dry_run:
+            return _say("\n".join(point.name for point in points))
+        if runs := sweep.run(points, out, patches=patches, mesh=mesh, part=own):
+            _say(comparison.Comparison(runs))
+
+
+def compare(runs: Positional[list[str]], csv: str | None = None, page: str | None = None) -> None:
+    """Print the settings that differ between runs, beside their time, objective and probe scores.
+
+    Args:
+        runs: Run folders, or folders of them.
+        csv: FILE.csv, for a row about each run.
+        page: FILE.html, for the tables and the curves overlaid.
+    """
+    with program():
+        from jfeat.parallel import hosts
+        from jfeat.studies.comparison import Comparison
+
+        found = Comparison(runs)
+        hosts.on_first(lambda: found.write(csv, page))
+        _say(found)
+
+
+def plan(
+    devices: tuple[int, ...] = (),
+    mesh: str | None = None,
+    accelerator: Literal["a100", "h100", "h200"] | None = None,
+    memory_gb: float | None = None,
+    rate: float | None = None,
+    link: float | None = None,
+    images: int = 0,
+    file: SettingsFile = None,
+    config: Settings = Config(),
+) -> None:
+    """Predict a run's memory and time on each mesh of some devices, which need not exist.
+
+    Args:
+        devices: How many; by default, those here. With several counts, the best mesh of each.
+        mesh: DATAxMODEL: only this one.
+        accelerator: Take its published figures, in place of measuring the devices here.
+        memory_gb: Of one accelerator, which is otherwise an H100 unless another is named.
+        rate: Trillions of operations a second that such a one's search sustains.
+        link: Gbit/s from a device to other hosts.
+        images: How many there are to decode and hold.
+        file: As for train.
+    """
+    with program():
+        import jax
+
+        from jfeat.parallel.mesh import parse_shape
+        from jfeat.planning import ranking
+        from jfeat.runs.settings import layer_sizes
+
+        require(not (mesh and devices), "give either --devices or --mesh")
+        counts = sorted(devices or [jax.device_count()])
+        shapes = [[parse_shape(mesh)]] if mesh else list(map(ranking.shapes_of, counts))
+        layer_sizes(config)
+        rates = ranking.rates_for(accelerator, memory_gb, rate, link)
+        alone, *found = (ranking.ranked(config, own, rates, images) for own in [[(1, 1)], *shapes])
+        _say(ranking.describe(found, alone[0], rates))
+
+
+def _with_defaults(command: Any, file: str) -> Any:
+    """A command whose settings begin as those in a file."""
+    from jfeat import config_file
+
+    try:
+        given = functools.partial(command, config=config_file.read(file).config)
+    except InputError as error:
+        print(f"jfeat: {error}", file=sys.stderr)
+        sys.exit(2)
+    given.__doc__ = command.__doc__
+    return given
 
 
 def main() -> None:
-    commands = (demo, inspect, train, probe, report, encode, detect, classify, kmeans, assign, plan)
+    early = argparse.ArgumentParser("jfeat", add_help=False, allow_abbrev=False)
+    early.add_argument("--config")
+    early.add_argument("--version", action="store_true")
+    if (given := early.parse_known_args()[0]).version:
+        from importlib.metadata import version
+
+        return print(f"jfeat {version('jfeat')}, with jax {version('jax')}")
+    every = demo, inspect, train, probe, report, encode, detect, classify, kmeans, assign
+    commands: dict[str, Any] = {f.__name__: f for f in (*every, sweep, compare, plan)}
+    if given.config and sys.argv[1] in ("train", "plan"):
+        commands[sys.argv[1]] = _with_defaults(commands[sys.argv[1]], given.config)
     tyro.extras.subcommand_cli_from_dict(
-        {command.__name__: command for command in commands},
+        commands,
         prog="jfeat",
         description="Unsupervised feature learning with K-means and single-link grouping.",
     )

@@ -2,12 +2,17 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
 from jfeat.arrays import power_of_two
 
+UNKNOWN = 2**33  # bytes that an accelerator is taken to have, if its allocator does not say
+
+_shared: list[int] = []
 _assumed: contextvars.ContextVar[int | None] = contextvars.ContextVar("accelerator", default=None)
 
 
@@ -16,10 +21,42 @@ def on_cpu() -> bool:
     return _assumed.get() is None and jax.default_backend() == "cpu"
 
 
+def host_memory(
+    groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> int:
+    """The host's, or the least that a control group around this process allows."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, kind, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if kind else "memory.max"  # versions 1 and 2
+        for group in (Path(path), *Path(path).parents):
+            with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
+                limits.append(int((groups / kind / group.relative_to("/") / name).read_text()))
+    return min(limits)
+
+
+@functools.cache
+def _own_memory() -> int:
+    if jax.default_backend() == "cpu":
+        return host_memory() // jax.local_device_count()
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or UNKNOWN
+
+
+def memory() -> int:
+    """The bytes that one device can use. CPU devices share the host's."""
+    return min([_own_memory(), *_shared])
+
+
+def share_memory(least: int) -> None:
+    """Count on no more than another host's devices have."""
+    _shared.append(least)
+
+
 def tile_values() -> int:
     """How many values an accelerator works on at once: a power of two that suits its memory."""
-    memory = _assumed.get() or jax.local_devices()[0].memory_stats()["bytes_limit"]
-    return 2 ** min(memory.bit_length() - 6, 30)
+    return 2 ** min((_assumed.get() or memory()).bit_length() - 6, 30)
 
 
 def cache_rows(d: int, least: int = 16) -> int:
@@ -34,7 +71,7 @@ def batch_rows(d: int) -> int:
 
 
 @contextlib.contextmanager
-def assume_accelerator(memory: int) -> Iterator[None]:
+def assume_accelerator(memory: int | None) -> Iterator[None]:
     """Trace for an accelerator with this many bytes, which need not exist."""
     token = _assumed.set(memory)
     try:

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google", "azure")
+
 
 class InputError(ValueError):
     """A source, file or setting cannot work. The message is one line and gives the remedy."""
@@ -11,6 +13,17 @@ class InputError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether an object store or the way to it has failed. Clients have kinds of their own."""
+    client = type(error).__module__.partition(".")[0]
+    return isinstance(error, ConnectionError | TimeoutError) or client in _CLIENTS
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether an error is for the user to mend, and no fault in a program."""
+    return isinstance(error, InputError | OSError) or is_outage(error)
 
 
 def reason(error: BaseException) -> str:
@@ -29,4 +42,6 @@ def reading(file: object, remedy: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"cannot use {file}: {error}") from None
     except Exception as error:  # a parser that meets damage may raise anything
+        if is_outage(error):
+            raise
         raise InputError(f"{file} is damaged or not jfeat's ({reason(error)}); {remedy}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 import time
 import uuid
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jfeat import storage
-from jfeat.errors import InputError, require
+from jfeat.errors import InputError, is_outage, require
 
 BEAT = 3.0  # seconds between the signs of life that an owner leaves in an object store
 SILENCE = 5  # beats, after which it counts as dead
@@ -56,7 +57,7 @@ def _leased(path: Any, refusal: str) -> Iterator[Callable[[], None]]:
         for count in itertools.count():
             if ended.wait(BEAT):
                 return
-            with contextlib.suppress(OSError):  # the next beat may get through
+            with contextlib.suppress(Exception):  # the next beat may get through
                 if not read().startswith(own):
                     return lost.set()  # two began at the same moment, and the other wrote last
                 storage.write(path, f"{own} {count}")
@@ -67,9 +68,9 @@ def _leased(path: Any, refusal: str) -> Iterator[Callable[[], None]]:
         yield lambda: require(not lost.is_set(), refusal)
     finally:
         ended.set()
-        heart.join()
-        with contextlib.suppress(OSError):
-            if read().startswith(own):
+        heart.join(BEAT)
+        with contextlib.suppress(Exception):  # a store that has failed need not be waited for
+            if not is_outage(sys.exception()) and read().startswith(own):
                 path.unlink()
 
 

@@ -18,6 +18,7 @@ from jfeat.storage import PathLike
 NPY_HEADER = 19 * 64  # bytes of an .npy before its values; NumPy pads the same text to 128
 NPY = b"\x93NUMPY\x01\x00" + (NPY_HEADER - 10).to_bytes(2, "little")
 SOFTWARE = "jfeat"  # in a PNG's first text chunk
+CSV = "jfeat run"  # the heading of a table's first column
 _BLANKS = " \t \t \t \t"  # after the bracket that a JSON file begins with
 
 _SIGNED = re.compile(
@@ -27,6 +28,7 @@ _SIGNED = re.compile(
             rb"\x89PNG.{29}.{4}tEXtSoftware\0jfeat",
             rb"[\[{]" + _BLANKS.encode(),
             rb'\{\n  "patches": \d+,\n  "chance": ',  # a probe's result
+            CSV.encode() + b",",
             rb"<!doctype html>.{,400}<title>jfeat: ",
             rb'.{8}\{"__metadata__":\{"jfeat":',  # a model
         ]

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import logging
-import math
 import os
 import re
 import signal
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jfeat import cache
-from jfeat.errors import InputError
+from jfeat.errors import is_expected
 
 INTERRUPTED = 128 + signal.SIGINT
 TIDYING = 3  # seconds that an interrupted program has to remove its drafts
@@ -69,15 +68,12 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
-    """Join the other hosts if asked to, keep compiled code, show notices, and make errors one line.
-
-    `cpu_devices_for` is a mesh shape to make virtual CPU devices for, in place of the real ones.
-    """
+def program() -> Iterator[None]:
+    """Join any other hosts, keep compiled code, show notices, and make errors one line."""
     with _interruptible():
         import jax
 
-        from jfeat.parallel import hosts, mesh
+        from jfeat.parallel import hosts
 
         log = logging.getLogger("jfeat")
         log.handlers, log.propagate = [_Notices()], False
@@ -89,13 +85,10 @@ def program(*, cpu_devices_for: str | None = None) -> Iterator[None]:
             if not jax.config.jax_compilation_cache_dir:
                 jax.config.update("jax_compilation_cache_dir", str(cache.folder("compiled")))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-            if cpu_devices_for:
-                jax.config.update("jax_platforms", "cpu")
-                count = math.prod(mesh.parse_shape(cpu_devices_for))
-                jax.config.update("jax_num_cpu_devices", count)
-            else:
-                hosts.start_hosts()
+            hosts.start_hosts()
             yield
-        except (InputError, OSError) as error:
+        except Exception as error:
+            if not is_expected(error):
+                raise
             print(f"jfeat: {error}", file=sys.stderr)
             hosts.leave(2)

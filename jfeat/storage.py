@@ -5,11 +5,13 @@ import glob
 import json
 import os
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from jfeat import cache
 from jfeat.errors import InputError, require
 
 if TYPE_CHECKING:  # every decoding process imports this module
@@ -75,6 +77,12 @@ def sync(path: PathLike) -> None:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A local name to write to, which becomes `path` only if the block succeeds."""
+    if is_remote(path):  # an object appears only once its upload is complete
+        store, inner = store_of(path)
+        with tempfile.NamedTemporaryFile(dir=cache.folder()) as copy:
+            yield Path(copy.name)
+            store.put_file(copy.name, inner)
+        return
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -90,15 +98,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def remove_drafts(path: PathLike) -> None:
     """Remove what killed processes left of a file. Only its one writer may."""
     place = Path(path)
-    for draft in place.parent.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 8}.partial"):
+    drafts = place.parent.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 8}.partial")
+    for draft in () if is_remote(path) else drafts:
         draft.unlink(missing_ok=True)
 
 
 def write(path: PathLike, data: bytes | str) -> None:
     data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    if is_remote(path):  # an object appears only once its upload is complete
-        locate(path).write_bytes(data)
-        return
     with replacing(path) as draft:
         draft.write_bytes(data)
 

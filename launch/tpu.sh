@@ -3,7 +3,8 @@
 #
 #     launch/tpu.sh [--dry-run] [--install] NAME ZONE jfeat train gs://bucket/a.tar --out gs://bucket/run
 #
-# --install first copies this checkout's last commit to ~/jfeat on each worker and installs it.
+# --install first copies this checkout's last commit to ~/jfeat on each worker and installs it,
+#   with a Python of its own.
 # --dry-run prints the gcloud commands and runs none.
 set -euo pipefail
 
@@ -41,6 +42,7 @@ if $install; then
   git -C "$(dirname "$0")/.." archive --output "$scratch/jfeat.tar" HEAD
   on_workers scp "$scratch/jfeat.tar" "$name:jfeat.tar"
   on_workers ssh "$name" "--command=mkdir -p jfeat && tar -xf jfeat.tar -C jfeat && cd jfeat &&
-    python3 -m venv .venv && .venv/bin/pip install '.[tpu]' gcsfs"
+    python3 -m pip install --upgrade --target .uv uv &&
+    .uv/bin/uv venv --allow-existing --python 3.12 && .uv/bin/uv pip install '.[tpu,gs]'"
 fi
 on_workers ssh "$name" "--command=cd jfeat && . .venv/bin/activate && JFEAT_COORDINATOR=auto exec $(printf '%q ' "$@")"

@@ -118,20 +118,3 @@ def test_kmeans_writes_exact_labels_for_its_centroids_or_nothing(tmp_path):
     np.testing.assert_equal(
         {path.stem: np.load(path) for path in (tmp_path / "out").glob("*.npy")}, found
     )
-
-
-PAPER_FLAGS = ["--layers.1.cells=150000", "--layers.1.crops=57000000", "--layers.1.components=2048"]
-
-
-@pytest.mark.parametrize("mesh", ["16x4", "8x1", "32x8"])
-@pytest.mark.slow
-def test_the_papers_step_fits_16_gb_and_little_crosses_the_mesh(mesh):
-    layer = command("plan", "--mesh", mesh, *PAPER_FLAGS).partition("Layer 2")[2]
-    memory, batch, iteration = (
-        float(re.search(rf"([\d,.]+) {unit}", layer)[1].replace(",", ""))
-        for unit in ("GB,", "MB a batch", "MB an it")
-    )
-    assert 3 * 1.228 / int(mesh[-1]) < memory <= 16
-    assert batch < 100  # shortlists, where the batch itself has 134 MB
-    assert 1228 <= iteration < 2 * 1300
-    assert "estimate" in layer

@@ -91,7 +91,8 @@ def test_table1_then_invariance(run, folder, patches, tmp_path):
 @slow
 def test_studies(folder, patches, tmp_path):
     shared = ["--patches", patches, "--seeds", 1, *TINY_FLAGS]
-    assert experiment("ablations", folder, "--out", tmp_path / "a", *shared).count(" to ") == 12
+    table = experiment("ablations", folder, "--out", tmp_path / "a", *shared)
+    assert len(re.findall(r"\| \d\.\d{3} ", table)) == 12
     people = support.write_scenes(tmp_path / "people", 4)
     experiment(
         "emergence",
@@ -106,28 +107,38 @@ def test_studies(folder, patches, tmp_path):
         tmp_path / "e",
         *shared,
     )
-    assert len((tmp_path / "e/results.jsonl").read_text().splitlines()) == 4
+    assert len(list(tmp_path.glob("e/*/probes/p.json"))) == 4
 
 
 @slow
-def test_scaling(tmp_path):
-    experiment(
-        "scaling",
-        "--out",
-        tmp_path,
-        "--n",
-        512,
-        "--k",
-        16,
-        "--d",
-        8,
-        "--modes",
-        "weak",
-        JAX_NUM_CPU_DEVICES=2,
-    )
-    lines = [json.loads(line) for line in (tmp_path / "scaling.jsonl").read_text().splitlines()]
-    assert [line["mesh"] for line in lines] == ["1x1", "2x1", "1x2"]
-    assert (tmp_path / "scaling.png").exists()
+def test_scaling_resumes_and_merges(folder, tmp_path):
+    def scaling(name, *options):
+        experiment("scaling", "--out", tmp_path / name, *options, JAX_NUM_CPU_DEVICES=2)
+        lines = (tmp_path / name / "scaling.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines))
+
+    step = "--n", 512, "--k", 16, "--d", 8, "--modes", "weak", "--iterations", 2
+    first = scaling("a", *step, "--meshes", "2x1")
+    lines = scaling("a", *step)
+    assert lines[:2] == first
+    assert [line["mesh"] for line in lines[::2]] == ["2x1", "1x1", "1x2"]
+    (line,) = scaling("b", folder, *TINY_FLAGS, "--meshes=2x1", "--modes=weak", "--iterations=1")
+    assert {"layer 1 whitening", "layer 2 grouping"} <= line["stages"].keys()
+    assert scaling("b", "--merge", tmp_path / "a", tmp_path / "a") == [line, *lines]
+    assert (tmp_path / "b/scaling.png").exists()
+
+
+def test_scaling_has_a_line_for_each_family_against_the_smallest_run(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    from scaling_plot import speed_ups
+
+    times = [("2x2", 4, 4), ("4x1", 4, 2), ("2x1", 2, 5), ("2x1", 2, 4), ("2x1", 2, 8)]
+    lines = [
+        {"mesh": mesh, "devices": count, "seconds": seconds, "predicted": 10, "mode": "weak"}
+        for mesh, count, seconds in times
+    ]
+    found = {model: rows.tolist() for model, rows in speed_ups(lines).items()}
+    assert found == {1: [[2, 0.625, 1, 1.25, 0.5], [4, 5, 5, 5, 1]], 2: [[4, 2.5, 2.5, 2.5, 1]]}
 
 
 @slow

@@ -1,13 +1,12 @@
 """`jfeat kmeans` and `jfeat assign`: from files of rows to a folder of results."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
 import jax
 import numpy as np
 
-from jfeat import outputs
+from jfeat import outputs, storage
 from jfeat.arrays import LARGEST, outgrows_float32
 from jfeat.clustering import fit as clustering
 from jfeat.clustering import folder as folders
@@ -22,6 +21,7 @@ from jfeat.kmeans.assignment import offset_of
 from jfeat.monitor import Monitor
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
+from jfeat.runs import model_file
 
 
 def _label(
@@ -50,7 +50,7 @@ def cluster_files(
     files: Sequence[str],
     k: int,
     how: Learner,
-    out: Path,
+    out: storage.PathLike,
     *,
     seed: int,
     mesh: meshes.MeshLike,
@@ -80,19 +80,23 @@ def cluster_files(
 
 
 def assign_files(
-    folder: Path,
+    folder: Any,
     files: Sequence[str],
-    out: Path,
+    out: Any,
     *,
     top: int | None = None,
     objective: str | None = None,
     mesh: meshes.MeshLike = None,
 ) -> str:
     """Label rows by the centroids in a fit's folder. Returns a summary."""
-    saved, out = folder / "centroids.npy", folders.local(out)
-    require(saved.exists(), f"{folder} holds no finished fit; give the --out of jfeat kmeans")
-    require(not (out / saved.name).exists(), f"{out} holds a fit and its labels; choose another")
-    centroids, recorded = ArrayFile(saved)[:], folders.objective_in(folder)
+    folder, out = storage.locate(folder), storage.locate(out)
+    saved = folder / "centroids.npy"
+    finished, taken = hosts.on_first(lambda: [saved.exists(), (out / saved.name).exists()])
+    require(finished, f"{folder} holds no finished fit; give the --out of jfeat kmeans")
+    require(not taken, f"{out} holds a fit and its labels; choose another")
+    data = hosts.on_first(lambda: model_file.pack({"centroids": ArrayFile(saved)[:]}, {}))
+    centroids = model_file.unpack(data)[0]["centroids"]
+    recorded = hosts.on_first(lambda: folders.objective_in(folder))
     require(recorded or objective, f"{folder} does not record its objective; give --objective")
     require(
         len({recorded, objective} - {None}) == 1, f"{folder} is a {recorded} fit; drop --objective"

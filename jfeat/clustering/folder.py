@@ -5,10 +5,10 @@ import importlib.metadata
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from etils.epath import Path
 
 from jfeat import outputs, storage
 from jfeat.data.npy import write_header
@@ -61,7 +61,7 @@ class FitFolder:
 
     def __init__(self, path: Path, told_to_stop: Callable[[], bool]) -> None:
         self.path, self._told_to_stop = path, told_to_stop
-        self._checkpoints, self._due = storage.locate(path / CHECKPOINTS), 0.0
+        self._checkpoints, self._due = path / CHECKPOINTS, 0.0
         self._about: dict[str, Any] = {}
 
     def resume(self, settings: dict[str, Any], inputs: dict[str, Any]) -> tuple[int, list[Attempt]]:
@@ -112,16 +112,12 @@ class FitFolder:
         hosts.on_first(lambda: checkpoints.remove(self._checkpoints))
 
 
-def local(out: storage.PathLike) -> Path:
-    require(not storage.is_remote(out), f"{out} is remote; give a local folder")
-    return Path(out).expanduser()
-
-
 @contextlib.contextmanager
 def claimed(out: storage.PathLike, inputs: Sequence[str]) -> Iterator[FitFolder]:
-    paths = [*(local(out) / f"{name}.npy" for name in RESULTS), local(out) / ABOUT]
+    folder = storage.locate(out)
+    paths = [*(folder / f"{name}.npy" for name in RESULTS), folder / ABOUT]
     with hosts.entered_on_first(outputs.claimed(paths, inputs)), stopping.on_sigterm() as told:
-        yield FitFolder(local(out), told)
+        yield FitFolder(folder, told)
 
 
 def objective_in(folder: Path) -> str | None:

@@ -61,23 +61,36 @@ class Walk:
     The files that are `named` are meant to be used, whatever they look like.
     """
 
-    def __init__(self, account: Account, frame_rate: float, named: Iterable[str] = ()) -> None:
-        self._account, self._frame_rate, self._named = account, frame_rate, set(named)
-        self._allowance = archives.Allowance(0)
+    def __init__(
+        self,
+        account: Account,
+        frame_rate: float,
+        named: Iterable[str] = (),
+        tick: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.account, self.frame_rate, self._named = account, frame_rate, set(named)
+        self._allowance, self._tick, self._met = archives.Allowance(0), tick, 0
 
     def through(self, entries: Iterable[Entry], depth: int = 0) -> list[Found]:
+        return self.settled(self.each(entries, depth))
+
+    def each(self, entries: Iterable[Entry], depth: int = 0) -> list[Found]:
+        """What each entry is, judged by itself."""
         found: list[Found] = []
         for entry in entries:
+            self._met += 1
+            if self._met % 1024 == 0 or entry.size > 2**24:
+                self._tick()
             if depth == 0:
                 self._allowance = archives.Allowance(entry.size)
             if found and entry.key == found[-1].key:  # links to one file follow each other
                 found.append(found[-1]._replace(name=entry.name))
             elif judged := self._judged(entry, depth):
                 found.append(judged)
-        return self._with_arrays_settled(found)
+        return found
 
     def _judged(self, entry: Entry, depth: int) -> Found | None:
-        account = self._account
+        account = self.account
         unused, side = len(account.unused), account.side
         try:
             found = self._identify(entry, depth)
@@ -124,7 +137,7 @@ class Walk:
             if kind == "tiff":
                 return found._replace(contents=self._pages(name, file))
             if kind == "video":
-                return found._replace(contents=video.frames(file, self._frame_rate))
+                return found._replace(contents=video.frames(file, self.frame_rate))
             opener = _archive(kind, name, file)
             inside = images_first(self.through(self._entries(name, opener(file)), depth + 1))
         return found._replace(contents=members.contents(name, opener, inside))
@@ -134,14 +147,14 @@ class Walk:
         last: Entry | None = None
         for member in archive.members(self._allowance):
             if any(map(kinds.hidden, member.name.split("/"))):
-                self._account.side += 1
+                self.account.side += 1
                 continue
             seen[member.name] += 1
             own = f"{name}/{member.name}"
             if seen[member.name] > 1:  # as in joined tars
                 own = f" ({seen[member.name]})".join(os.path.splitext(own))
             if member.fault:
-                self._account.unused[name + member.name if member.is_part else own] = member.fault
+                self.account.unused[name + member.name if member.is_part else own] = member.fault
                 continue
             if last and last.key == member.key:
                 yield last._replace(name=own)
@@ -157,9 +170,9 @@ class Walk:
         from jfeat.data import tiff
 
         places, previews, fault = tiff.pages(file)
-        self._account.side += previews
+        self.account.side += previews
         if fault:
-            self._account.unused[f"{name}[{places[-1] + 1}:]"] = fault
+            self.account.unused[f"{name}[{places[-1] + 1}:]"] = fault
         read = functools.partial(tiff.read, places)
         return Contents([f"[{i}]" for i in places], read, at_once(read)) if places[1:] else None
 
@@ -179,7 +192,7 @@ class Walk:
         contents = Contents([f"[{i}]" for i in range(shape[0])], _read_planes)
         return found._replace(shape=shape, contents=contents)
 
-    def _with_arrays_settled(self, found: list[Found]) -> list[Found]:
+    def settled(self, found: list[Found]) -> list[Found]:
         """Some arrays can only be told by the files beside them."""
         labels = {f.name for f in found if f.shape and _LABELS.fullmatch(os.path.basename(f.name))}
         why = "it is named like labels; to use it, give it by itself"
@@ -187,10 +200,10 @@ class Walk:
         arrays = [f for f in found if f.shape and f.name not in unused]
         if len(matrices := [f.name for f in arrays if len(f.shape) == 2]) == 1:
             unused[matrices[0]] = "it could be an image or a table; save images as [n, h, w]"
-        self._account.unused |= unused
+        self.account.unused |= unused
         stacks = [f for f in arrays if f.contents]
         singles = set()
-        if indexed.are_images([f.shape for f in stacks], len(stacks) > 1, self._account):
+        if indexed.are_images([f.shape for f in stacks], len(stacks) > 1, self.account):
             singles = {f.name for f in stacks}
         return [
             f._replace(contents=None) if f.name in singles else f

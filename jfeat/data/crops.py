@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 from jfeat import patches
 from jfeat.arrays import ceil_div, map_tiles
 from jfeat.config import Config
-from jfeat.data import store
+from jfeat.data import sharing, store
 from jfeat.data.account import counted
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
@@ -63,15 +63,6 @@ def cut(key: Array, draws: Draws, size: int) -> Array:
     return jnp.where(draws.mirrored[:, None, None, None] > 0, crops[:, :, ::-1], crops)
 
 
-def _of_all_hosts(own: store.Store, numbers: np.ndarray, count: int) -> tuple[np.ndarray, dict]:
-    """Every image's facts, in the manifest's order, and the faults that any host found."""
-    facts = np.zeros(count + 1, own.facts.dtype)  # the last stands for -1
-    found = map(hosts.collect_bytes, (numbers.tobytes(), own.facts.tobytes()))
-    for at, part in zip(*found, strict=True):
-        facts[np.frombuffer(at, numbers.dtype)] = np.frombuffer(part, facts.dtype)
-    return facts[:-1], {k: v for host in hosts.collect(own.faults) for k, v in host.items()}
-
-
 class Crops:
     """Decodes `sources` once, and draws crops of them on `mesh`.
 
@@ -89,7 +80,9 @@ class Crops:
     ) -> None:
         self.mesh, self.monitor = meshes.make_mesh(mesh), monitor or Monitor()
         self.size, self.channels, self._mirror = config.crop, config.channels, config.mirror
-        self.manifest = manifest = list_images(sources, frame_rate=config.frame_rate)
+        self.manifest = manifest = list_images(
+            sources, frame_rate=config.frame_rate, together=True, tick=self.monitor.on_tick
+        )
         self.key = np.asarray(
             jax.random.key_data(jax.random.fold_in(jax.random.key(config.seed), 0))
         )
@@ -105,11 +98,10 @@ class Crops:
         self._own = meshes.local_shards(self.mesh)
         numbers = np.concatenate([order[shard::shards] for shard in self._own])
         geometry = Geometry(*sorted(config.thumbnail), config.crop, config.channels)  # type: ignore[call-arg]
-        with self.monitor.stage("decoding", int((numbers >= 0).sum())) as tick:
-            self.store = store.decode(manifest, numbers, geometry, tick, keep=True)
-
-        self.facts, faults = _of_all_hosts(self.store, numbers, self.count)
-        self.account = store.account_for(manifest, self.facts, faults)
+        self.store, self.facts = sharing.decode(
+            manifest, numbers, geometry, self.monitor, keep=True
+        )
+        self.account = store.account_for(manifest, self.facts, self.store.faults)
         if small := int(np.sum(self.facts["sides"][self._usable, 0] < self.size)):
             self.account.notes.append(
                 f"{counted(small, 'image')} smaller than a {self.size}-pixel crop, and scaled up"

@@ -1,4 +1,4 @@
-"""The files of a folder, on a disk or in an object store."""
+"""The files of a folder on a disk."""
 
 import contextlib
 import dataclasses
@@ -42,7 +42,7 @@ def stamp_of(path: str) -> str:
     """Changes when the file does."""
     if storage.is_remote(path):
         store, inner = storage.store_of(path)
-        return _remote_stamp(store.info(inner))
+        return remote_stamp(store.info(inner))
     return _local_stamp(os.stat(path))
 
 
@@ -50,7 +50,7 @@ def _local_stamp(about: os.stat_result) -> str:
     return f"{about.st_size}:{about.st_mtime_ns}:{about.st_ctime_ns}"
 
 
-def _remote_stamp(about: dict[str, Any]) -> str:
+def remote_stamp(about: dict[str, Any]) -> str:
     return str([about.get(key) for key in ("size", "ETag", "etag", "mtime", "LastModified")])
 
 
@@ -84,25 +84,8 @@ def files(paths: Sequence[str]) -> Iterator[Entry]:
         yield from sorted(found, key=lambda entry: entry.name)
 
 
-def objects(spec: str, account: Account) -> Iterator[Entry]:
-    """One object in a store, or all those under a prefix."""
-    store, root = storage.store_of(spec)
-    store.invalidate_cache()
-    listed = store.find(root, detail=True) if store.isdir(root) else {root: store.info(root)}
-    keys = sorted(key for key in listed if not key.endswith("/"))
-    visible = [key for key in keys if not any(map(kinds.hidden, key[len(root) :].split("/")))]
-    account.side += len(keys) - len(visible)
-    for start in range(0, len(visible), 1024):
-        some = visible[start : start + 1024]
-        full = [key for key in some if listed[key]["size"]]  # no range fits an empty object
-        heads = dict(zip(full, store.cat_ranges(full, 0, kinds.HEAD), strict=True))
-        for key in some:
-            path, about = spec.rstrip("/") + key[len(root.rstrip("/")) :], listed[key]
-            yield _entry(path, about["size"], heads.get(key, b""), _remote_stamp(about))
-
-
-def entries(spec: str, account: Account) -> Iterator[Entry]:
-    return objects(spec, account) if storage.is_remote(spec) else files(_walk(spec, account))
+def entries(folder: str, account: Account) -> Iterator[Entry]:
+    return files(_walk(folder, account))
 
 
 @dataclasses.dataclass(frozen=True)

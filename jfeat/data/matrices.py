@@ -1,5 +1,6 @@
 """Rows as people keep them: arrays, tensors, data frames, and files that are read in pieces."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import numpy as np
 
 from jfeat import cache, storage
 from jfeat.data import npy
+from jfeat.data.copies import Copy
 from jfeat.errors import InputError, reason, require
 
 _TENSORS = {
@@ -92,38 +94,55 @@ def _unpack_column(file: IO[bytes], wanted: str, copy: IO[bytes]) -> None:
         done += len(batch)
 
 
+_UNPACKERS = {b"PK\3\4": _unzip, b"PAR1": _unpack_column}
+
+
 class ArrayFile:
     """An array in an `.npy`, `.npz`, safetensors or Parquet file; FILE#NAME chooses among several.
 
     It is like a memmap, but holds no pages between reads, and never unpickles. What cannot be
-    mapped is first unpacked into a nameless file in the cache.
+    mapped is first unpacked into a nameless file in the cache. Of an object in a store, the rows
+    that are read are kept there too.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.filename = self.path = os.path.expanduser(path)
-        require(not storage.is_remote(path), f"{path} is remote; copy the rows to a local file")
         self._wanted = ""
         self._copy: IO[bytes] | None = None
         if "#" in self.path and not os.path.exists(self.path):
             self.path, _, self._wanted = self.path.rpartition("#")
+        self._remote: Copy | None = None
+        self._header: npy.Header | None = None  # of the unpacked copy
         array = self.open()
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+
+    def _opened(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """The file, or a copy of the object that holds its header; of a packed one, everything."""
+        if not storage.is_remote(self.path):
+            return storage.open_file(self.path)
+        if not self._remote:
+            self._remote = remote = Copy(self.path)
+            remote.fetch(0, npy.HEADER)
+            head = os.pread(remote.file.fileno(), 8, 0)
+            length = remote.size if head[:4] in _UNPACKERS else 8 + int.from_bytes(head, "little")
+            remote.fetch(0, length if length <= remote.size else 0)
+        return open(f"/proc/self/fd/{self._remote.file.fileno()}", "rb")
 
     def _mapped(self) -> np.ndarray:
         if self._copy:
             return npy.mapped(self._copy, self._header)
-        with storage.open_file(self.path) as file:
+        with self._opened() as file:
             head = file.read(9)
             file.seek(0)
-            if head[8:] == b"{" and not head.startswith((b"PK\3\4", b"PAR1", b"\x93NUMPY")):
+            if head[8:] == b"{" and not head.startswith((*_UNPACKERS, b"\x93NUMPY")):
                 return _tensor(file, self._wanted)
-            if not (unpack := {b"PK\3\4": _unzip, b"PAR1": _unpack_column}.get(head[:4])):
+            if not (unpack := _UNPACKERS.get(head[:4])):
                 return npy.mapped(file)
             copy = tempfile.TemporaryFile(dir=cache.folder())  # noqa: SIM115
             weakref.finalize(self, copy.close)
             unpack(file, self._wanted, copy)
         copy.flush()
-        self._copy, self._header = copy, npy.header_of(copy)
+        self._copy, self._header, self._remote = copy, npy.header_of(copy), None
         return self._mapped()
 
     def open(self) -> np.ndarray:
@@ -135,8 +154,22 @@ class ArrayFile:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return np.asarray(self.open()[index])
+    def holding(self, rows: slice | np.ndarray) -> np.ndarray:
+        """The whole array, of which only these rows are sure to have been fetched."""
+        array: Any = self.open()
+        if self._remote and array.size:
+            width = array.nbytes // len(array)
+            if not array.flags.c_contiguous:
+                self._remote.fetch(0, self._remote.size)
+            elif isinstance(rows, slice):
+                start, stop, _ = rows.indices(len(array))
+                self._remote.fetch(array.offset + start * width, max(stop - start, 0) * width)
+            else:
+                self._remote.fetch(array.offset + rows.astype(np.int64) * width, width)
+        return np.asarray(array)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.holding(rows)[rows]
 
 
 def array_of(x: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
+from jfeat import storage
 from jfeat.arrays import (
     LARGEST,
     ceil_div,
@@ -24,6 +25,7 @@ from jfeat.data import buffers
 from jfeat.data.matrices import ArrayFile, parts_of
 from jfeat.devices import batch_rows
 from jfeat.errors import InputError, require
+from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_DATA, DATA, WHOLE
 
@@ -141,7 +143,8 @@ def _gather(part: Any, at: np.ndarray) -> list[np.ndarray]:
         return [buffers.take(np.asarray(part), at)]
     windows = at * (part.shape[1] * part.dtype.itemsize) // 2**27
     return [
-        buffers.take(part[:], some) for some in np.split(at, np.flatnonzero(np.diff(windows)) + 1)
+        buffers.take(part.holding(some), some)
+        for some in np.split(at, np.flatnonzero(np.diff(windows)) + 1)
     ]
 
 
@@ -235,7 +238,16 @@ class HostRows(Indexed):
         return meshes.shard_rows(self.mesh, lambda shard: self._read((first + shard) * self.size))
 
     def take(self, at: np.ndarray) -> np.ndarray:
-        return self._join(self._pieces(at), np.float32, len(at))
+        if not (self.mesh.is_multi_process and any(map(storage.is_remote, self.names))):
+            return self._join(self._pieces(at), np.float32, len(at))
+        readers = np.array([line[0].process_index for line in self.mesh.devices])
+        readers = readers[at // self.size % len(readers)]  # the hosts that fetch these rows anyway
+        own = at[readers == jax.process_index()]
+        rows = np.empty((len(at), self.d), np.float32)
+        sent = self._join(self._pieces(own), np.float32, len(own)).tobytes()
+        for host, data in enumerate(hosts.collect_bytes(sent)):
+            rows[readers == host] = np.frombuffer(data, np.float32).reshape(-1, self.d)
+        return rows
 
     def name(self, row: int) -> str:
         part = int(np.searchsorted(self.starts, row, side="right")) - 1

@@ -28,6 +28,7 @@ class Source(NamedTuple):
     # The images with these increasing numbers, in any order, as picklable jobs for the decoders.
     jobs: Callable[[Sequence[int]], Iterator[Iterable[Item]]]
     classes: Callable[[], list[str | None]] | None = None  # if its images carry labels
+    reader: int = -1  # as in `Found`
 
 
 class Entry(NamedTuple):
@@ -66,6 +67,7 @@ class Found(NamedTuple):
     contents: Contents | None = None
     shape: tuple[int, ...] = ()  # if it is an array
     fault: str | None = None  # a bad image keeps its number, as if decoding had found it out
+    reader: int = -1  # the one host that may read it, if hosts share the fetching
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -1,17 +1,19 @@
 """Any mix of sources, as one sorted list of images."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jfeat import storage
-from jfeat.data import folders, indexed, kinds, pixels
+from jfeat.data import folders, indexed, kinds, pixels, remote
 from jfeat.data.account import Account
 from jfeat.data.containers import Walk, images_first
 from jfeat.data.source import Found, Item, Reading, Source, in_jobs
@@ -41,6 +43,7 @@ class Manifest:
         self.sources = sources = [source for parts in given.values() for source in parts]
         self.names = [name for source in sources for name in source.names]
         self.account, account.images = account, len(self.names)  # as far as listing can tell
+        self.readers = np.repeat([s.reader for s in sources], [len(s.names) for s in sources])
         stamps = [source.stamp for source in sources if source.stamp is not None]
         self.stamp = digest([*stamps, *self.names]) if len(stamps) == len(sources) else None
 
@@ -67,21 +70,21 @@ class Manifest:
 def _container(found: Found, frame_rate: float) -> Source:
     def jobs(numbers: Sequence[int]) -> Iterator[Iterable[Item]]:
         assert found.contents
-        reading = functools.partial(Reading, functools.partial(storage.open_file, found.name))
-        if found.contents.share and not storage.is_remote(found.name):
+        reading = functools.partial(Reading, functools.partial(storage.open_file, found.key))
+        if found.contents.share and not storage.is_remote(found.key):
             return itertools.starmap(reading, found.contents.share(numbers))
         return in_jobs(reading(found.contents.read, numbers))
 
-    return Source(found.names, f"{found.stamp}:{frame_rate}", jobs)
+    return Source(found.names, f"{found.stamp}:{frame_rate}", jobs, reader=found.reader)
 
 
 def _sources(found: list[Found], frame_rate: float) -> list[Source]:
     """One for each container, and for each run of image files."""
     sources = []
-    for are_images, run in itertools.groupby(found, lambda each: each.contents is None):
+    for (are_images, reader), run in itertools.groupby(found, lambda f: (not f.contents, f.reader)):
         if are_images:
             names, stamps = zip(*((each.name, each.stamp) for each in run), strict=True)
-            sources.append(folders.image_files(names, digest(stamps)))
+            sources.append(folders.image_files(names, digest(stamps))._replace(reader=reader))
         else:
             sources += [_container(each, frame_rate) for each in run]
     return sources
@@ -95,22 +98,33 @@ def _require_images(spec: str, sources: list[Source], account: Account) -> list[
     raise InputError(f"{spec} holds no images; {next(faults, f'give {KINDS}')}")
 
 
-def _named(spec: str, frame_rate: float, account: Account) -> list[Source]:
+def _named(spec: str, walk: Walk, fetched: dict[str, list[Found]]) -> list[Source]:
     if spec.startswith("tfds:"):
         from jfeat.data.tfds import data_set
 
         return [data_set(spec)]
-    exists = storage.store_of(spec)[0].exists if storage.is_remote(spec) else os.path.exists
-    require(exists(spec), f"{spec} does not exist; give {KINDS}")
-    found = Walk(account, frame_rate, [spec]).through(folders.entries(spec, account))
-    return _require_images(spec, _sources(images_first(found), frame_rate), account)
+    require(spec in fetched or os.path.exists(spec), f"{spec} does not exist; give {KINDS}")
+    found = fetched[spec] if spec in fetched else walk.each(folders.entries(spec, walk.account))
+    sources = _sources(images_first(walk.settled(found)), walk.frame_rate)
+    return _require_images(spec, sources, walk.account)
 
 
-def _loose(paths: list[str], frame_rate: float, account: Account) -> dict[str, list[Source]]:
+def _fetched(
+    specs: list[str], walk: Walk, held: contextlib.ExitStack, together: bool
+) -> dict[str, list[Found]]:
+    """What is found under each spec that exists in an object store."""
+    exist = [spec for spec in specs if storage.store_of(spec)[0].exists(spec)]
+    listed = {spec: remote.objects(spec, walk.account) for spec in exist}
+    every = list(itertools.chain(*listed.values()))
+    found = remote.walked(every, walk, held, together) if every else {}
+    return {spec: [found[o.path] for o in own if o.path in found] for spec, own in listed.items()}
+
+
+def _loose(paths: list[str], walk: Walk) -> dict[str, list[Source]]:
     """Files, as from a shell's `*`. Those that are no images are skipped, as in a folder."""
-    found = Walk(account, frame_rate, paths).through(folders.files(paths))
+    found, account = walk.through(folders.files(paths)), walk.account
     given = {}
-    for source in _sources(found, frame_rate):
+    for source in _sources(found, walk.frame_rate):
         if source.names:
             more = f" and {len(source.names) - 1:,} more" * (len(source.names) > 1)
             given[source.names[0] + more] = [source]
@@ -146,8 +160,25 @@ def _in_memory(item: Any, name: str, account: Account) -> Source:
     return indexed.indexable(item, name)
 
 
-def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
-    """List one source or several. Paths are sorted, so their order has no effect."""
+def specs_of(sources: Iterable[Any]) -> list[str]:
+    """The paths and TFDS names among some sources, in full and sorted."""
+    named = {os.fspath(s) for s in sources if isinstance(s, str | os.PathLike)}
+    far = {spec for spec in named if spec.startswith("tfds:") or storage.is_remote(spec)}
+    return sorted(far | {os.path.abspath(os.path.expanduser(spec)) for spec in named - far})
+
+
+def list_images(
+    sources: Any,
+    *,
+    frame_rate: float = 1.0,
+    together: bool = False,
+    tick: Callable[[], object] = lambda: None,
+) -> Manifest:
+    """List one source or several. Paths are sorted, so their order has no effect.
+
+    With `together`, all hosts make this call and share the fetching of what is in object stores.
+    Only `sharing.decode` can then read the images. `tick` is called now and then.
+    """
     if isinstance(sources, Manifest):
         return sources
     require(frame_rate > 0, f"the frame rate is {frame_rate}; choose a positive one")
@@ -156,17 +187,19 @@ def list_images(sources: Any, *, frame_rate: float = 1.0) -> Manifest:
     several = isinstance(sources, list | tuple) and not _are_images(sources, account)
     sources = list(sources) if several else [sources]
     require(sources, f"there is no source; give {KINDS}")
-    named = {os.fspath(s) for s in sources if isinstance(s, str | os.PathLike)}
-    remote = {spec for spec in named if spec.startswith("tfds:") or storage.is_remote(spec)}
-    specs = sorted(remote | {os.path.abspath(os.path.expanduser(spec)) for spec in named - remote})
+    specs, copies = specs_of(sources), contextlib.ExitStack()
+    weakref.finalize(account, copies.close)  # the manifest keeps the account
+    walk = Walk(account, frame_rate, specs, tick)
+    stored = [spec for spec in specs if storage.is_remote(spec) and not spec.startswith("tfds:")]
+    fetched = _fetched(stored, walk, copies, together)
     given: dict[str, list[Source]] = {}
     for are_files, run in itertools.groupby(
         specs, lambda spec: os.path.exists(spec) and not os.path.isdir(spec)
     ):
         if are_files:
-            given |= _loose(list(run), frame_rate, account)
+            given |= _loose(list(run), walk)
         else:
-            given |= {spec: _named(spec, frame_rate, account) for spec in run}
+            given |= {spec: _named(spec, walk, fetched) for spec in run}
     for item in (s for s in sources if not isinstance(s, str | os.PathLike)):
         name = f"<{type(item).__name__} {len(given)}>"
         given[name] = [_in_memory(item, name, account)]

@@ -31,16 +31,16 @@ def cut_down(layer: Layer, members: np.ndarray, filters: int | None = None) -> L
     """
     whole = np.zeros(len(members), bool)
     if not layer.alone:
-        groups = Groups(members, whole, layer.cells)  # type: ignore[arg-type]
+        groups = Groups(members, whole, layer.cells)
         return dataclasses.replace(layer, groups=groups, pooled=None)
     used = _used(members)
     count = filters or len(used)
     own = np.where(members < 0, -1, np.searchsorted(used, members)).astype(np.int32)
-    on_host = dataclasses.replace(layer, filters=np.asarray(layer.filters))  # type: ignore[arg-type]
+    on_host = dataclasses.replace(layer, filters=np.asarray(layer.filters))
     return dataclasses.replace(
         layer,
         filters=filters_of(on_host, np.resize(used, count)),
-        groups=Groups(own, whole, count),  # type: ignore[arg-type]
+        groups=Groups(own, whole, count),
         pooled=np.arange(count, dtype=np.int32),
         activation=layer.alone,
     )

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jfeat import outputs, storage
 from jfeat.arrays import even_tile
 from jfeat.clustering.sweeps import in_order
-from jfeat.data import store
+from jfeat.data import sharing, store
 from jfeat.data.images import Geometry
 from jfeat.data.npy import write_header
 from jfeat.data.sources import Manifest, list_images
@@ -82,8 +81,7 @@ def decode_all(
     manifest: Manifest, geometry: Geometry, monitor: Monitor
 ) -> tuple[store.Store, np.ndarray]:
     """Every image's thumbnail, and the numbers of the usable ones. The others are named."""
-    with monitor.stage("decoding", len(manifest)) as tick:
-        decoded = store.decode(manifest, np.arange(len(manifest)), geometry, tick)
+    decoded, _ = sharing.decode(manifest, np.arange(len(manifest)), geometry, monitor, keep=False)
     account = store.account_for(manifest, decoded.facts, decoded.faults)
     store.require_usable(manifest, decoded.facts, account)
     if hosts.is_first():
@@ -94,17 +92,21 @@ def decode_all(
 def encode_to_file(
     network: Network,
     sources: Any,
-    out: Path,
+    out: storage.PathLike,
     *,
     layer: str | None = None,
     mesh: meshes.MeshLike = None,
     progress: bool = False,
-) -> Path:
+) -> storage.PathLike:
     """Write a row for the central square of each image, and return the file of the rows' names."""
     locate(network, layer)
-    require(out.suffix == ".npy", f"{out} must be a file whose name ends in .npy")
+    require(str(out).endswith(".npy"), f"{out} must be a file whose name ends in .npy")
     mesh, monitor, side = meshes.make_mesh(mesh), Monitor(progress), network.crop
-    manifest, names = list_images(sources), out.with_suffix(".names.json")
+    manifest, names = (
+        list_images(sources, together=True),
+        storage.locate(out).with_suffix(".names.json"),
+    )
+    out = storage.locate(out)
     with hosts.entered_on_first(outputs.claimed([out, names], manifest.specs)):
         geometry = Geometry(side, side, side, network.channels)
         decoded, usable = decode_all(manifest, geometry, monitor)

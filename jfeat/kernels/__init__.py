@@ -1,7 +1,7 @@
 """The best matches of a tile of rows: quantize centroids once, then search any number of rows."""
 
 from jfeat.kernels.codebooks import arrange, quantize, search, tile_rows
-from jfeat.kernels.trust import default_kernel, trusted
+from jfeat.kernels.trust import cheapest, default_kernel, trusted
 from jfeat.kernels.types import FAR, Candidates, Codebook, Kernel, Precision, Quantized
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Precision",
     "Quantized",
     "arrange",
+    "cheapest",
     "default_kernel",
     "quantize",
     "search",

@@ -19,6 +19,12 @@ def default_kernel() -> Kernel:
     return "hopper" if on_hopper else "portable"
 
 
+def cheapest() -> Precision:
+    """The first TPUs have no int8 product of their own."""
+    kind = jax.local_devices()[0].device_kind
+    return "bfloat16" if kind in ("TPU v2", "TPU v3") else "int8"
+
+
 def agrees(kernel: Kernel, precision: Precision, either_sign: bool, d: int) -> bool:
     """Whether a search finds what the portable float32 one does among the same rounded points."""
     rng = np.random.default_rng(0)

@@ -160,7 +160,7 @@ def _ranked(
     require(
         not bad.any(), f"row {bad.argmax()} holds NaN or a value too large for float32; mend it"
     )
-    return Assignment(labels, scores, np.bincount(labels[:, 0], minlength=k).astype(np.int32))  # type: ignore[arg-type]
+    return Assignment(labels, scores, np.bincount(labels[:, 0], minlength=k).astype(np.int32))
 
 
 def assign(

@@ -75,7 +75,7 @@ def make_plan(
     skips = large and passes > 1 and precision is None
     # Quantizing a row costs as much as its float32 product with some 200 centroids.
     rounds = large and d >= 16 and k * max(passes, 1) >= 256 and ranks <= FEW_RANKS
-    first = precision or ("int8" if rounds else "float32")
+    first = precision or (kernels.cheapest() if rounds else "float32")
     precisions = get_args(Precision)
     wanted = precisions[precisions.index(first) : -1]
     wanted = wanted[:1] if on_cpu() else wanted  # there bfloat16 is only twice as fast as float32

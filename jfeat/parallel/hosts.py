@@ -1,8 +1,10 @@
 """Several processes as one job. With a single process, nothing here opens a port."""
 
+import collections
 import contextlib
 import faulthandler
 import functools
+import io
 import json
 import os
 import sys
@@ -13,8 +15,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jfeat import storage
-from jfeat.errors import InputError, require
+from jfeat import devices, storage
+from jfeat.errors import InputError, is_expected, require
 
 T = TypeVar("T")
 
@@ -27,10 +29,39 @@ def start_hosts() -> None:
     JFEAT_COORDINATOR is HOST:PORT, with JFEAT_PROCESSES and JFEAT_PROCESS, or "auto" to have JAX
     find the cluster. Call this before any other use of JAX; the scripts in launch/ rely on it.
     """
-    coordinator = os.environ.get("JFEAT_COORDINATOR")
-    if not coordinator or jax.distributed.is_initialized():
-        return
-    options: dict[str, Any] = {}
+    if (
+        coordinator := os.environ.get("JFEAT_COORDINATOR")
+    ) and not jax.distributed.is_initialized():
+        _join(coordinator)
+    if jax.distributed.is_initialized():
+        _agree_on_devices()
+
+
+@functools.cache
+def _agree_on_devices() -> None:
+    """All hosts must choose the same shapes, which follow the devices' memory."""
+    own = [jax.local_devices()[0].device_kind, jax.local_device_count()]
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    require(
+        len(set(counts.values())) == 1,
+        f"the hosts have {', '.join(map(str, counts.values()))} devices; give each the same "
+        "number, as with CUDA_VISIBLE_DEVICES",
+    )
+    require(agree(own), "the hosts have devices of different kinds; use those of one kind")
+    devices.share_memory(min(collect(devices.memory())))
+
+
+def _own_gpus() -> dict[str, Any]:
+    """Under Slurm JAX takes one GPU for each task, although a lone task on a node has them all."""
+    visible, tasks = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURM_NTASKS")
+    alone = visible and tasks and tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    return {"local_device_ids": list(range(len(str(visible).split(","))))} if alone else {}
+
+
+def _join(coordinator: str) -> None:
+    # Hosts would share the tuning of a program, and wait for one that has it in its cache.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
+    options = _own_gpus()
     if coordinator != "auto":
         count, index = (os.environ.get(name, "") for name in ("JFEAT_PROCESSES", "JFEAT_PROCESS"))
         require(
@@ -99,6 +130,11 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
+def place() -> tuple[int, int]:
+    """This process's number, and how many there are."""
+    return jax.process_index(), jax.process_count()
+
+
 def _as_words(data: bytes, size: int) -> np.ndarray:
     return np.frombuffer(data.ljust(size + 4 - size % 4, b"\0"), np.uint32)
 
@@ -119,6 +155,34 @@ def collect(value: Any) -> list[Any]:
     return [json.loads(data) for data in collect_bytes(json.dumps(value).encode())]
 
 
+@functools.cache
+def _trader() -> tuple[jax.NamedSharding, Any]:
+    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh, spec = jax.sharding.Mesh(np.array(firsts), "hosts"), jax.P("hosts")
+    swap = functools.partial(jax.lax.all_to_all, axis_name="hosts", split_axis=0, concat_axis=0)
+    return jax.NamedSharding(mesh, spec), jax.jit(
+        jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec)
+    )
+
+
+def trade(parcels: np.ndarray) -> np.ndarray:
+    """Send `parcels[p]` to process p. Returns what each process sent to this one."""
+    sharding, swap = _trader()
+    sent = jax.make_array_from_process_local_data(sharding, parcels)
+    return np.asarray(swap(sent).addressable_data(0))
+
+
+def open_together(path: storage.PathLike) -> IO[bytes]:
+    """A file that all processes read whole. Of an object in a store, each fetches a share."""
+    index, count = place()
+    if count == 1 or not storage.is_remote(path):
+        return storage.open_file(path)
+    store, inner = storage.store_of(path)
+    start, end = (store.size(inner) * part // count for part in (index, index + 1))
+    share = store.cat_file(inner, start=start, end=end) if start < end else b""
+    return io.BytesIO(b"".join(collect_bytes(share)))
+
+
 def agree(value: Any) -> bool:
     return all(other == value for other in collect(value))
 
@@ -129,15 +193,19 @@ def on_first(work: Callable[[], T]) -> T:
         return work()
     result: Any = None
     note: dict[str, Any] = {}
+    failure = None
     if is_first():
         try:
             result = work()
             note = {"bytes": len(result)} if isinstance(result, bytes) else {"value": result}
-        except (InputError, OSError) as error:
+        except Exception as error:
+            if not is_expected(error):
+                raise
+            failure = error
             note = {"error": str(error)}
     note = collect(note)[0]
     if "error" in note:
-        raise InputError(note["error"])
+        raise failure or InputError(note["error"])
     if "value" in note:
         return note["value"]
     words = multihost_utils.broadcast_one_to_all(_as_words(result or b"", note["bytes"]))
@@ -156,6 +224,6 @@ def entered_on_first(context: contextlib.AbstractContextManager[T]) -> Iterator[
 @contextlib.contextmanager
 def file_on_first(path: storage.PathLike) -> Iterator[IO[bytes]]:
     """A file that appears once it is whole. What the other processes write is dropped."""
-    place = storage.replacing(path) if is_first() else contextlib.nullcontext(os.devnull)
-    with place as draft, open(draft, "wb") as file:
+    target = storage.replacing(path) if is_first() else contextlib.nullcontext(os.devnull)
+    with target as draft, open(draft, "wb") as file:
         yield file

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jfeat.arrays import ceil_div
+from jfeat.devices import memory
 from jfeat.errors import InputError, require
 
 DATA, MODEL = "data", "model"
@@ -136,9 +137,6 @@ def is_cpu(mesh: Mesh) -> bool:
 
 
 def device_bytes(mesh: Mesh) -> int:
-    """The memory that one device can use. CPU devices share the host's."""
-    if not is_cpu(mesh):
-        return mesh.local_devices[0].memory_stats()["bytes_limit"]
-    import psutil
-
-    return psutil.virtual_memory().total // len(mesh.local_devices)
+    """The memory that one device can use. The mesh's CPU devices share the host's."""
+    spare = jax.local_device_count() // len(mesh.local_devices) if is_cpu(mesh) else 1
+    return memory() * spare

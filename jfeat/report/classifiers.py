@@ -48,7 +48,9 @@ def classify(
     require(0 <= seed < 2**32, f"seed is {seed}; choose 0 to {2**32 - 1}")
     out = out or classifier_file.path_of(run, name, ".json")
     require(str(out).endswith(".json"), f"{out} must be a file whose name ends in .json")
-    train, test = (None if source is None else list_images(source) for source in (train, test))
+    train, test = (
+        None if source is None else list_images(source, together=True) for source in (train, test)
+    )
     mesh, monitor = meshes.make_mesh(mesh), Monitor(progress and hosts.is_first())
     with hosts.entered_on_first(outputs.claimed([weights, out] if train else [out], [])):
         if train:

@@ -1,7 +1,7 @@
 """`jfeat detect`: a probe's cell over some images, into a file of boxes and annotated pictures."""
 
 import re
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def annotated(pixels: np.ndarray, hits: Hits) -> Image.Image:
     return image
 
 
-def _draw(manifest: Manifest, found: dict[str, Hits], folder: Path) -> None:
+def _draw(manifest: Manifest, found: dict[str, Hits], folder: storage.PathLike) -> None:
     """A picture of each image that has a hit, named by its number and its own name."""
     numbers = np.flatnonzero([bool(found.get(name)) for name in manifest.names])
     for number, pixels in detection.decoded(manifest, numbers, 3):
@@ -43,21 +43,21 @@ def _draw(manifest: Manifest, found: dict[str, Hits], folder: Path) -> None:
             name = manifest.names[number]
             stem = re.sub(r"[^\w-]+", "_", PurePath(name).stem, flags=re.ASCII)[-80:]
             picture = pictures.png(annotated(pixels, found[name]))
-            outputs.write(folder / f"{number:06}-{stem}.png", picture)
+            outputs.write(storage.locate(folder) / f"{number:06}-{stem}.png", picture)
 
 
 def detect_to_file(
     run: str,
     sources: Any,
     name: str | None,
-    out: Path,
+    out: storage.PathLike,
     *,
     layer: str | None = None,
-    folder: Path | None = None,
+    folder: storage.PathLike | None = None,
     **options: Any,
 ) -> str:
     """Write what `detection.detect` finds with the cell of a run's probe. Returns a summary."""
-    require(out.suffix == ".json", f"{out} must be a file whose name ends in .json")
+    require(str(out).endswith(".json"), f"{out} must be a file whose name ends in .json")
     network = model_file.load(run)
     detector = probe.detector(hosts.on_first(lambda: probe.named(run, network, name)), layer)
     manifest = list_images(sources)

@@ -26,6 +26,16 @@ def _embedded(picture: Any) -> str:
     return f"data:image/png;base64,{base64.b64encode(pictures.png(picture)).decode()}"
 
 
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jfeat.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["embedded"] = _embedded
+    return environment.get_template(template).render(**values)
+
+
 def _layers(network: Network) -> Iterator[list[str]]:
     """A row about each layer."""
     for count, layer in enumerate(network.layers, 1):
@@ -75,13 +85,8 @@ def write_report(
         training = plots.training(metrics)
         groupings = [_grouping(**line) for line in metrics if line["stage"] == "grouping"]
     unlabelled = _unlabelled(folder, sources, Monitor(progress))
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jfeat.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters["embedded"] = _embedded
-    page = environment.get_template("page.html").render(
+    page = render(
+        "page.html",
         title=folder.path.name,
         note=note,
         about=about,

@@ -72,6 +72,23 @@ def training(metrics: list[dict[str, Any]]) -> Figure | None:
     return figure
 
 
+def overlaid(groups: list[list[dict[str, Any]]]) -> Figure | None:
+    """A panel for each title among the runs' curves, with a colour for each group of runs."""
+    titles = list(dict.fromkeys(title for runs in groups for curves in runs for title in curves))
+    if not titles:
+        return None
+    figure, axes = panels(-(-len(titles) // 2), 2, 4.8, 3.2)
+    named, lines = dict(zip(titles, axes.flat, strict=False)), {}
+    for number, runs in enumerate(groups):
+        style = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
+        for title, curve in (pair for curves in runs for pair in curves.items()):
+            (lines[f"group {number + 1}"],) = named[title].plot(*curve, linewidth=1, **style)
+            named[title].set_title(title, parse_math=False, fontsize=10)
+    axes.flat[-1].set_visible(len(titles) % 2 == 0)
+    figure.legend(lines.values(), lines, loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
 def invariance(steps: Mapping[str, np.ndarray], cells: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Response, as a share of its peak, and average precision under each change."""
     figure, axes = panels(2, len(steps), 2.7, 2.4)

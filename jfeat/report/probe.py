@@ -1,6 +1,8 @@
 """Finding the cells that detect a class: chosen on one half of a probe set, scored on the other."""
 
 import functools
+import re
+from pathlib import PurePath
 from typing import Any
 
 import jax
@@ -195,6 +197,11 @@ def probe(
         ranking = [[cell, round(float(scores[cell]), 4)] for cell in ranked]
         result["layers"][name] = {"cells": len(members), "best": found, "ranking": ranking}
     return result
+
+
+def name_for(source: str) -> str:
+    """The usual name of a probe with this file or folder."""
+    return re.sub(r"\W+", "-", PurePath(source).stem).strip("-") or "probe"
 
 
 def path_of(run: storage.PathLike, name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jfeat import patches, storage
+from jfeat import patches
 from jfeat.arrays import even_tile
 from jfeat.data.images import Geometry
 from jfeat.data.sources import list_images
@@ -16,6 +16,7 @@ from jfeat.errors import InputError, reason, require
 from jfeat.inference.encoding import decode_all
 from jfeat.monitor import Monitor
 from jfeat.network import Network
+from jfeat.parallel import hosts
 
 FILL = 0.64  # of a positive image's short side that frames the object
 COPIES, MOST_ZOOM, MOST_SHIFT = 2, 1.25, 0.13
@@ -61,7 +62,7 @@ def checked(images: Any, labels: Any, split: Any, groups: Any = None) -> ProbeSe
 def load(path: str | os.PathLike[str]) -> ProbeSet:
     """An `.npz` file with the arrays `images`, `labels`, `split` and perhaps `groups`."""
     try:
-        with storage.open_file(path) as opened, np.lib.npyio.NpzFile(opened) as file:
+        with hosts.open_together(path) as opened, np.lib.npyio.NpzFile(opened) as file:
             arrays = [file["images"], file["labels"], file["split"], file.get("groups")]
     except Exception as error:  # from the zip, a compressor or NumPy
         raise InputError(
@@ -131,7 +132,7 @@ def build(
 ) -> ProbeSet:
     """From two sources: each positive framed and in scaled and shifted copies, and random crops."""
     require(0 < fill <= 1, f"fill is {fill}; choose above 0 and up to 1")
-    listed = [list_images(source) for source in (positives, negatives)]
+    listed = [list_images(source, together=True) for source in (positives, negatives)]
     positives, negatives = (Pictures(source, network, Monitor(progress)) for source in listed)
     rng, boxes = np.random.default_rng(0), [positives.framed(fill)]
     for _ in range(COPIES):

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import re
 import tempfile
 import uuid
@@ -129,8 +130,7 @@ def remove(folder: epath.Path, but: str | None = None) -> None:
         return
     if but is None:
         (folder / LATEST).unlink(missing_ok=True)
-    if not storage.is_remote(folder):
-        storage.remove_drafts(folder / LATEST)
+    storage.remove_drafts(folder / LATEST)
     for old in folder.iterdir():
         if old.name != but and _OWN.fullmatch(old.name):
             old.rmtree()
@@ -155,6 +155,9 @@ def save(folder: epath.Path, arrays: Arrays, description: dict[str, Any]) -> Non
     latest = {"name": name, "files": files, "description": description}
     storage.write_json(folder / LATEST, latest | {"checksum": _checksum(arrays, description)})
     remove(folder, but=name)
+    if marker := os.environ.get("JFEAT_PROGRESS"):  # launch/slurm.sh requeues only what advances
+        with contextlib.suppress(OSError):
+            Path(marker).write_text(name)
 
 
 def restore(folder: epath.Path) -> tuple[Arrays, dict[str, Any]] | None:

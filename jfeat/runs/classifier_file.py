@@ -67,5 +67,5 @@ def unpack(data: bytes, path: Any, network: Network) -> Classifier:
             weights, bias = (arrays[f"{kind}.{name}"] for name in Readout._fields)
             if weights.shape[1:] != bias.shape or bias.shape != (len(classes),):
                 raise ValueError("its weights do not fit its classes")
-            readouts[kind] = Readout(weights, bias)  # type: ignore[arg-type]
+            readouts[kind] = Readout(weights, bias)
         return Classifier(classes, recipe, readouts, about["training"])

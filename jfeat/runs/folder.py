@@ -4,14 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import json
+import platform
+import sys
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jfeat import locks, storage
-from jfeat.config import Config, LayerConfig
+from jfeat.config import Config
+from jfeat.config_file import VERSION, recorded
 from jfeat.data.crops import Crops
+from jfeat.data.sources import specs_of
 from jfeat.errors import reading, require
 from jfeat.network import Network
 from jfeat.parallel import hosts
@@ -26,7 +32,7 @@ CONFIG, METRICS, SKIPPED, CHECKPOINTS = (
     "checkpoints",
 )
 
-VERSION = 3  # of config.json; docs/model-format.md describes each
+RECORDED = ("jfeat", "jax", "jaxlib", "numpy", "pillow")  # whose versions can change a result
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
@@ -41,19 +47,30 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
         yield f"{name} is {old}, not {new}"
 
 
-def _config(about: dict[str, Any]) -> Config:
-    saved = about["config"]
-    layers = tuple(LayerConfig(**layer) for layer in saved["layers"])
-    return Config(**saved | {"layers": layers, "thumbnail": tuple(saved["thumbnail"])})
-
-
 def _check_about(about: dict[str, Any]) -> None:
     require(about.get("version", 1) <= VERSION, "a later jfeat wrote it; upgrade jfeat")
-    layer_sizes(_config(about))
+    layer_sizes(recorded(about))
     data, _ = about["data"], about["reused"]
     kinds = [type(data[name]) for name in ("images", "checksum", "sources")]
     if kinds != [int, str, list] or not all(isinstance(name, str) for name in data["sources"]):
         raise ValueError("its data is not as jfeat writes it")
+    for launch in [*about.get("launches", [])]:
+        launch["mesh"], launch["device"], launch["from"]
+
+
+def _launch(mesh: Mesh, reuse: storage.PathLike | None) -> dict[str, Any]:
+    """How this process was started, and on what."""
+    return {
+        "command": sys.orig_argv,
+        "mesh": "x".join(map(str, mesh.devices.shape)),
+        "device": mesh.devices.flat[0].device_kind,
+        "processes": jax.process_count(),
+        "from": reuse and specs_of([reuse])[0],
+        "versions": {
+            "python": platform.python_version(),
+            **{name: version(name) for name in RECORDED},
+        },
+    }
 
 
 def _check_state(config: Config, below: Network, partial: Partial | None, metrics: Metrics) -> None:
@@ -96,7 +113,7 @@ class Run:
         return hosts.on_first(read)
 
     def config(self) -> Config:
-        return _config(self.about())
+        return recorded(self.about())
 
     def metrics(self) -> Metrics:
         def read() -> Metrics:
@@ -129,7 +146,7 @@ class Run:
         with hosts.entered_on_first(locks.owning(self.path / CONFIG, refusal)) as still_owned:
             self._still_owned = still_owned or self._still_owned
             for name in (CONFIG, METRICS, SKIPPED, model_file.NAME):
-                if hosts.is_first() and not storage.is_remote(self.path):
+                if hosts.is_first():
                     storage.remove_drafts(self.path / name)
             yield
 
@@ -149,10 +166,22 @@ class Run:
         for name in (model_file.NAME, METRICS, SKIPPED, CHECKPOINTS):
             self._refuse([f"it has {name} but no {CONFIG}"] if self._has(name) else [])
 
-    def claim(self, config: Config, reused: dict[str, Any] | None, crops: Crops) -> None:
+    def claim(
+        self,
+        config: Config,
+        reused: dict[str, Any] | None,
+        crops: Crops,
+        reuse: storage.PathLike | None,
+    ) -> None:
         """Record what the run learns from, or check that it is what it learned from before."""
+        launch = _launch(crops.mesh, reuse)
         if self._has(CONFIG):
-            return self._check_images(crops)
+            self._check_images(crops)
+            about = self.about()
+            if launch not in about.get("launches", [launch]) and not self.finished:
+                about["launches"].append(launch)
+                hosts.on_first(lambda: storage.write_json(self.path / CONFIG, about))
+            return
         data = {
             "images": crops.usable,
             "checksum": crops.checksum,
@@ -165,6 +194,7 @@ class Run:
             "data": data,
             "reused": reused,
             "jax": jax.__version__,
+            "launches": [launch],
         }
 
         def write() -> None:

@@ -77,7 +77,7 @@ def _groups(members: Any, k: int) -> Groups:
     _sound(members.min() >= -1 and members.max() < k, "a group's members are out of range")
     used = members >= 0
     _sound(used[:, 0].all() and (used[:, :-1] >= used[:, 1:]).all(), "a group has gaps")
-    return Groups(members, np.zeros(len(members), bool), k)  # type: ignore[arg-type]
+    return Groups(members, np.zeros(len(members), bool), k)
 
 
 def unflatten(arrays: Arrays, description: dict[str, Any]) -> Network:

@@ -54,6 +54,15 @@ def _check_types(settings: Config | LayerConfig) -> None:
             raise InputError(f"{name} is {value!r}; {remedy}")
 
 
+def check_types(config: Config) -> None:
+    _check_types(config)
+    for index, layer in enumerate(config.layers):
+        try:
+            _check_types(layer)
+        except InputError as error:
+            raise InputError(f"layers.{index}: {error}") from None
+
+
 def _check_values(layer: LayerConfig) -> None:
     _check_types(layer)
     for name, least in _AT_LEAST.items():

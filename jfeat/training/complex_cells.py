@@ -84,7 +84,7 @@ def grow_whole(
         members = np.pad(members, ((0, 0), (0, wider)), constant_values=-1)
         members[left, : found.members.shape[1]] = found.members
         left, near, width = left[found.truncated], None, 8 * width
-    return grouping.Groups(members, np.zeros(len(seeds), bool), k)  # type: ignore[arg-type]
+    return grouping.Groups(members, np.zeros(len(seeds), bool), k)
 
 
 def fit_groups(

@@ -40,10 +40,14 @@ def default_cache_bytes(crops: Crops) -> int:
     return (meshes.device_bytes(crops.mesh) - crops.device_bytes) // 2
 
 
+def moment_crops(config: LayerConfig, d: int) -> int:
+    return min(config.crops, max(MOMENT_CROPS * d, 2**16))
+
+
 def fit_whitener(crops: Crops, below: Network, config: LayerConfig) -> whitening.Whitener:
     name = f"simple{len(below.layers) + 1}"
     _, d = input_shape(below, field_of(config))
-    rows = Features(crops, below, field_of(config), min(config.crops, max(MOMENT_CROPS * d, 2**16)))
+    rows = Features(crops, below, field_of(config), moment_crops(config, d))
     with crops.monitor.stage(f"{name} whitening", rows.batches) as tick:
         moments = moments_of(rows, tick)
     require(

@@ -20,7 +20,7 @@ from jfeat.runs import model_file
 from jfeat.runs.checkpoints import Metrics, Partial
 from jfeat.runs.folder import Run
 from jfeat.runs.settings import layer_sizes
-from jfeat.training import planning
+from jfeat.training import room
 from jfeat.training.layers import fit_layer
 
 log = logging.getLogger("jfeat")
@@ -77,7 +77,7 @@ def train(
     hosts.start_hosts()
     layer_sizes(config)
     mesh = meshes.make_mesh(mesh)
-    planning.require_room(config, mesh, cache_bytes)
+    room.require_room(config, mesh, cache_bytes)
     require(
         not profile or (out and not storage.is_remote(out)), "a profile needs a local run folder"
     )
@@ -102,7 +102,7 @@ def train(
         partial: Partial | None = None
         metrics: Metrics = [{"stage": "decoding", "seconds": seconds, "images": crops.usable}]
         if run:
-            run.claim(config, reused, crops)
+            run.claim(config, reused, crops, reuse)
             if run.finished:
                 log.info("%s is already finished", out)
                 return model_file.load(run.path)

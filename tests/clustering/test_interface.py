@@ -16,7 +16,8 @@ import scipy.sparse
 import jfeat
 from jfeat import InputError, kmeans
 from jfeat.clustering import files, folder, starts
-from jfeat.data.matrices import parts_of
+from jfeat.data import copies
+from jfeat.data.matrices import ArrayFile, parts_of
 from jfeat.data.rows import rows_of
 
 import reference
@@ -187,3 +188,26 @@ def test_assign_refuses_what_would_mislabel_or_mix(tmp_path):
     (out / "fit.json").unlink()
     with pytest.raises(InputError, match="give --objective"):
         files.assign_files(out, [rows], new)
+
+
+def test_rows_and_results_in_an_object_store(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "BLOCK", 1024)
+    x = normal(3000, 8)
+    np.save(tmp_path / "a.npy", x[:2000])
+    np.savez(tmp_path / "b.npz", x[2000:2500])
+    safetensors.numpy.save_file({"x": x[2500:]}, tmp_path / "c.safetensors")
+    names = [f"gs://rows/{name}" for name in ("a.npy", "b.npz", "c.safetensors")]
+    for file in names:
+        bucket.put_file(tmp_path / file[10:], file)
+    first = ArrayFile(names[0])
+    np.testing.assert_array_equal(first[1000:1010], x[1000:1010])
+    assert not first.open()[1500].any()  # it was not fetched
+
+    monkeypatch.chdir(tmp_path)
+    fit = jfeat.fit_kmeans(KEY, names, 5, objective="euclidean", out="gs://rows/fit", mesh="1x1")
+    expected = jfeat.fit_kmeans(KEY, x, 5, objective="euclidean", mesh="1x1")
+    np.testing.assert_array_equal(fit.centroids, expected.centroids)
+    files.assign_files("gs://rows/fit", names, "gs://rows/labels", mesh="1x1")
+    labels = ArrayFile("gs://rows/labels/labels.npy")[:]
+    np.testing.assert_array_equal(labels, reference.scores(fit.centroids, x, "euclidean").argmax(1))
+    assert len(list(tmp_path.iterdir())) == 3

@@ -1,0 +1,1 @@
+"""Many runs: sweeping over settings, and comparing what came of them."""
