@@ -4,6 +4,7 @@ FUZZ_SECONDS (for each reader) and FUZZ_SEED ask for more.
 """
 
 import gzip
+import io
 import json
 import os
 import re
@@ -17,14 +18,20 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 
 import jfeat
+from jfeat import config_file
 from jfeat.data.matrices import ArrayFile
+from jfeat.data.rows import rows_of
 from jfeat.report import probe_set
 from jfeat.runs import model_file
 from jfeat.runs.folder import Run
 from jfeat.runs.settings import layer_sizes
+from jfeat.studies import sweep
 
 from gathered import npy, npz, pictures, pngs, seen, tarred, tiff, zipped
 from support import ROOT, finish, start
@@ -118,7 +125,25 @@ def models(folder, rng):
         jfeat.network.input_shape(network.lowest(1), network.layers[-1].field)
 
 
-READERS = {f.__name__: f for f in (archives, arrays, configs, checkpoints, models)}
+def rows(folder, rng):
+    x, table = np.float32(IMAGES[0]), io.BytesIO()
+    pq.write_table(pa.table({"x": list(x)}), table)
+    forms = [npz(x=x), safetensors.numpy.save({"x": x}), table.getvalue()]
+    (folder / "rows").write_bytes(bytes_changed(forms[rng.integers(3)], rng))
+    rows_of(folder / "rows", None, jfeat.make_mesh()).sample(rng, 4)
+
+
+def settings(folder, rng):
+    about = json.loads((RELEASED / "unfinished" / "config.json").read_bytes())
+    study = {"sources": ["a"], "settings": about["config"], "grid": {"layers.1.cells": [30, 40]}}
+    study |= {"seeds": [0, 1], "variants": {"a": {"mirror": True}}}
+    place = rng.integers(3)
+    changed = value_changed([about, about["config"], study][place], rng)
+    (folder / "a.json").write_text(json.dumps(changed))
+    (sweep.read if place == 2 else config_file.read)(str(folder / "a.json"))
+
+
+READERS = {f.__name__: f for f in (archives, arrays, configs, checkpoints, models, rows, settings)}
 
 
 def fuzz(name, seconds, seed):

@@ -55,6 +55,27 @@ def test_the_tpu_launcher_with_a_stand_in_gcloud(tmp_path):
     ).read_text() == "compute tpus tpu-vm ssh pod --zone=zone-a --worker=all\n"
 
 
+@pytest.mark.parametrize(
+    ("work", "restarts", "requeued"),
+    [(":", 1, True), (":", 2, False), ('echo 1 > "$JFEAT_PROGRESS"', 9, True)],
+)
+def test_a_slurm_job_is_requeued_only_while_it_advances(work, restarts, requeued, tmp_path):
+    stand_ins = {
+        "srun": f'echo "$2"; {work}; kill -USR1 $PPID; sleep 0.5; exit 143',
+        "scancel": ":",
+        "scontrol": 'echo "$@"',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"JOB_ID": 7, "JOB_NUM_NODES": 1, "NTASKS": 2, "CPUS_ON_NODE": 16}
+    env = {f"SLURM_{name}": value for name, value in (job | {"RESTART_COUNT": restarts}).items()}
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    output = finish(start(ROOT / "launch/slurm.sh", "true", PATH=path, **env), 143)
+    assert "--cpus-per-task=8" in output
+    assert ("requeue 7" in output) == requeued
+
+
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+
 from jfeat.config import Config
 from jfeat.errors import require
 from jfeat.planning import costs
+from jfeat.planning.calibration import calibrate
 from jfeat.planning.costs import Stage
 from jfeat.planning.rates import PUBLISHED, Rates
 from jfeat.tables import aligned
@@ -57,8 +60,7 @@ def rates_for(
     if accelerator or memory_gb or rate:
         rates = PUBLISHED[accelerator or "h100"]
     else:
-        from jfeat.planning.calibration import calibrate
-
+        jax.config.update("jax_enable_compilation_cache", False)  # compiling is measured too
         rates = calibrate()
     source = rates.source + f"; {' and '.join(changes)} as given" * bool(changes)
     return rates._replace(source=source, **changes)  # type: ignore[arg-type]

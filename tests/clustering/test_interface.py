@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import jax
 import ml_dtypes
@@ -21,7 +22,7 @@ from jfeat.data.matrices import ArrayFile, parts_of
 from jfeat.data.rows import rows_of
 
 import reference
-from support import KEY, CrashError, four_devices, normal
+from support import JFEAT, KEY, CrashError, finish, four_devices, normal, start
 
 X = normal(700, 6)
 
@@ -111,6 +112,26 @@ class Tensor:
 
     def cpu(self):
         return X
+
+
+@pytest.mark.slow
+def test_the_command_goes_on_after_kill_9(tmp_path):
+    np.save(tmp_path / "x.npy", normal(200_000, 8))
+    command = *JFEAT, "kmeans", tmp_path / "x.npy", "--k", 20, "--objective", "euclidean"
+    command += "--iterations", 60, "--out"
+    process = start(*command, tmp_path / "killed")
+    while not (tmp_path / "killed/fit-checkpoints/latest.json").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    finish(process, None)
+    assert "another fit: iterations" in finish(
+        start(*command, tmp_path / "killed", "--iterations=9"), 2
+    )
+    for name in ("killed", "whole"):
+        finish(start(*command, tmp_path / name))
+    found, expected = (np.load(tmp_path / name / "centroids.npy") for name in ("killed", "whole"))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_rows_in_every_form(tmp_path):

@@ -72,7 +72,7 @@ def test_runs_share_lower_layers_and_finished_ones_are_skipped(swept, run, monke
     reused = [json.loads((out / p.name / "config.json").read_text())["reused"] for p in points]
     assert [own and own["layers"] for own in reused] == [None, 1, None, 1]
     support.assert_same(jfeat.load(out / points[1].name), jfeat.load(run))
-    with pytest.raises(InputError, match="holds another run: .*mirror"):
+    with pytest.raises(InputError, match=r"holds another run: .*mirror"):
         sweep.run([points[0]._replace(config=jfeat.Config(mirror=True, layers=TINY.layers))], out)
     monkeypatch.setattr(sweep, "train", None)
     assert len(sweep.run(points, out)) == 4

@@ -28,9 +28,8 @@ def jfeat_function(x: Any, shape: Shape, **options: Any) -> Fit:
     from jfeat import fit_kmeans
 
     key, init = jax.random.key(0), "rows" if isinstance(x, np.ndarray) else start_of(x, shape.k)
-    fit = functools.partial(
-        fit_kmeans, key, x, shape.k, objective=shape.objective, init=init, **options
-    )
+    options = {"objective": shape.objective, "init": init} | options
+    fit = functools.partial(fit_kmeans, key, x, shape.k, **options)
     return lambda iterations: jax.block_until_ready(fit(iterations=iterations).centroids)
 
 
@@ -178,6 +177,7 @@ def fastkmeans(x: np.ndarray, shape: Shape) -> Fit:
 P = functools.partial
 CPU: dict[str, Callable[[Any, Shape], Fit]] = {
     "jfeat": jfeat_function,
+    "jfeat default": P(jfeat_function, init="kmeans++"),
     "jfeat lloyd": jfeat_lloyd,
     "jfeat command": jfeat_command,
     "superkmeans": superkmeans,

@@ -12,6 +12,11 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Process = subprocess.Popen[str]
 
 STORE = "10.77.1.1"
 NETWORKS = {"job": "10.77.0", "store": "10.77.1"}
@@ -26,12 +31,12 @@ CLIENT = {
 ENTER = 'hostname "$1" && mount --bind "$2" "$3" && cd "$3/disk" && shift 3 && exec "$@"'
 
 
-def ip(line):
+def ip(line: str) -> bytes:
     return subprocess.run(["ip", *line.split()], check=True, stdout=subprocess.PIPE).stdout
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, home, size):
+    def __init__(self, home: Path, size: int) -> None:
         super().__init__()
         self.home, self.hub, self._ports = (
             home,
@@ -40,7 +45,7 @@ class Cluster(contextlib.ExitStack):
         )
         self.hosts = [f"{self.hub}-{i}" for i in range(size)]
 
-    def build(self):
+    def build(self) -> None:
         for name in (self.hub, *self.hosts):
             ip(f"netns add {name}")
             self.callback(ip, f"netns delete {name}")
@@ -65,7 +70,9 @@ class Cluster(contextlib.ExitStack):
         (self.home / "s3.json").write_text(json.dumps({"identities": [user]}))
         self.start_store()
 
-    def _start(self, namespace, *command, output=subprocess.PIPE, **env):
+    def _start(
+        self, namespace: str, *command: Any, output: Any = subprocess.PIPE, **env: Any
+    ) -> Process:
         env = {"PATH": os.environ["PATH"], "JAX_PLATFORMS": "cpu", **CLIENT, **env}
         process = subprocess.Popen(
             ["ip", "netns", "exec", namespace, *map(str, command)],
@@ -75,17 +82,19 @@ class Cluster(contextlib.ExitStack):
             stdout=output,
             stderr=subprocess.STDOUT,
         )
-        self.callback(lambda: (process.kill(), process.wait()))
+        self.callback(process.wait)
+        self.callback(process.kill)
         return process
 
-    def client(self, code):
+    def client(self, code: str) -> None:
         """Run Python beside the store, with `s3` as its file system."""
         script = f"import s3fs; s3 = s3fs.S3FileSystem()\n{code}"
         process = self._start(self.hub, sys.executable, "-c", script)
         output, _ = process.communicate(timeout=120)
-        assert process.returncode == 0, output
+        if process.returncode:
+            raise OSError(output)
 
-    def start_store(self):
+    def start_store(self) -> None:
         options = f"-ip={STORE} -ip.bind={STORE} -dir=store -s3 -s3.config=s3.json -volume.max=64"
         options += " -master.volumeSizeLimitMB=64 -master.telemetry=false"
         with open(self.home / "store.log", "a") as log:
@@ -93,15 +102,17 @@ class Cluster(contextlib.ExitStack):
         for tries in itertools.count():
             try:
                 return self.client("s3.makedirs('lab', exist_ok=True); s3.pipe('lab/ready', b'1')")
-            except AssertionError:
+            except OSError:
                 if tries == 30 or self.store.poll() is not None:
                     raise
                 time.sleep(1)
 
-    def disk(self, host):
+    def disk(self, host: int) -> Path:
         return self.home / f"hosts/{host}/disk"
 
-    def job(self, count, *command, cores=None, **env):
+    def job(
+        self, count: int, *command: Any, cores: Sequence[int] = (), **env: Any
+    ) -> list[Process]:
         """A command on the first hosts. Each sees its own disk, and none of the others'."""
         seen, coordinator = self.home / "hosts", f"10.77.0.10:{next(self._ports)}"
         env |= {name: seen / "disk" for name in ("HOME", "TMPDIR")}
@@ -118,17 +129,17 @@ class Cluster(contextlib.ExitStack):
             for i, host in enumerate(self.hosts[:count])
         ]
 
-    def served(self):
+    def served(self) -> list[int]:
         """The bytes that the store has sent to each host."""
         links = {own["ifname"]: own for own in json.loads(ip(f"-n {self.hub} -j -s link"))}
         return [links[f"store{i}"]["stats64"]["tx"]["bytes"] for i in range(len(self.hosts))]
 
-    def link(self, host, state):
+    def link(self, host: int, state: str) -> None:
         """Take a host "down" from both networks, or bring it "up"."""
         for bridge in NETWORKS:
             ip(f"-n {self.hub} link set {bridge}{host} {state}")
 
-    def limit(self, megabits):
+    def limit(self, megabits: int) -> None:
         """What each host may send to the others in a second."""
         for host in self.hosts:
             shaping = f"root tbf rate {megabits}mbit burst 64kb latency 200ms"
