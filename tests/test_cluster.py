@@ -145,7 +145,9 @@ import os, time, jax, jfeat, numpy as np
 jfeat.start_hosts()
 mesh = jfeat.make_mesh("2x2")
 time.sleep(70 * jax.process_index())
-jfeat.fit_kmeans(jax.random.key(0), np.eye(9), 4, objective="euclidean", init="rows", mesh=mesh)
+total = jax.shard_map(lambda: jax.lax.psum(jax.lax.axis_index("data"), "data"), mesh=mesh,
+    in_specs=(), out_specs=jax.P())
+assert jax.jit(total)() == 1
 """
 
 

@@ -9,6 +9,9 @@ import sys
 import pytest
 from PIL import Image
 
+from jfeat import config_file
+from jfeat.studies import sweep
+
 import support
 from support import JFEAT, ROOT, TINY_FLAGS, finish, start
 
@@ -38,6 +41,10 @@ def test_examples(page, run, folder, tmp_path, monkeypatch):
         Image.fromarray(image).save(f"cats/{i}.png")
     for name in ("cats", "other"):
         shutil.copytree(name, f"labelled/{name}")
+    support.write_patches(tmp_path / "patches.npz")
+    for text, name in re.findall(r"^```toml\n(# (\S+).*?)^```", page.read_text(), re.M | re.S):
+        (tmp_path / name).write_text(text)
+        (sweep.read if "[grid]" in text else config_file.read)(name)
     if "jfeat train" not in page.read_text():
         shutil.copytree(run, "runs/mine")
     names = {}

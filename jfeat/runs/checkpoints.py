@@ -133,8 +133,9 @@ def remove(folder: epath.Path, but: str | None = None) -> None:
     storage.remove_drafts(folder / LATEST)
     for old in folder.iterdir():
         if old.name != but and _OWN.fullmatch(old.name):
-            old.rmtree()
-    if but is None and folder.exists() and not any(folder.iterdir()):
+            with contextlib.suppress(FileNotFoundError):  # some stores list folders that are gone
+                old.rmtree()
+    if but is None and not storage.is_remote(folder) and not any(folder.iterdir()):
         folder.rmdir()
 
 
