@@ -92,7 +92,7 @@ def training(mesh: Any, weak: bool, sources: list[str], config: jfeat.Config) ->
             network = network.stack(jfeat.fit_layer(key, crops, layer, network, record=record))
         return stages
 
-    own = rates()._replace(compiling=0.0, disk=np.inf)
+    own = rates()._replace(compiling=0.0, starting=0.0, saving=0.0, disk=np.inf)
     return once, sum(stage.seconds for stage in costs.stages(config, data, model, own))
 
 

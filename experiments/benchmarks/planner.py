@@ -1,6 +1,6 @@
 """`jfeat plan` against `jfeat train`, on two hosts of the test cluster with a core each.
 
-    PYTHONPATH=launch python experiments/benchmarks/planner.py TAR [--megabits 1000 20]
+    PYTHONPATH=launch python experiments/benchmarks/planner.py TAR [--megabits 1000 60]
 
 docs/benchmarks.md has the results. It needs what launch/cluster.py does.
 """
@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from typing import Any
 from cluster import Cluster
 
 LAYERS = {  # many rows for few cells, and the reverse
-    "long": "size = 6\nstride = 3\ncrops = 6000\ncells = 700\ngroups = 32\niterations = 8",
-    "wide": "size = 16\nstride = 8\ncomponents = 200\ncrops = 4000\ncells = 9000\ngroups = 64\n"
-    'seeds = 256\niterations = 6\ninit = "rows"',
+    "long": "size = 8\nstride = 4\ncrops = 4000\ncells = 1500\ngroups = 48\niterations = 7",
+    "wide": "size = 20\nstride = 12\ncomponents = 320\ncrops = 9000\ncells = 12000\ngroups = 64\n"
+    'seeds = 256\niterations = 8\ninit = "rows"',
 }
 MESHES = ("2x1", "1x2")
 
@@ -40,7 +41,7 @@ def run(cluster: Cluster, *arguments: Any) -> tuple[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tar", type=Path)
-    parser.add_argument("--megabits", type=int, nargs="+", default=[1000, 20])
+    parser.add_argument("--megabits", type=int, nargs="+", default=[1000, 60])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home, Cluster(Path(home), 2) as cluster:
         cluster.build()
@@ -52,10 +53,11 @@ def main() -> None:
             for mesh in MESHES:
                 out = f"{megabits}-{name}-{mesh}"
                 options = "--config", file, "--mesh", mesh, "--out", out
+                began = time.perf_counter()
                 peak = run(cluster, "train", args.tar.absolute(), *options)[1]
+                runs[mesh] = time.perf_counter() - began, peak
                 text = (cluster.disk(0) / out / "metrics.jsonl").read_text()
                 lines = list(map(json.loads, text.splitlines()))
-                runs[mesh] = sum(line["seconds"] for line in lines), peak
                 print([(own["stage"], own["seconds"]) for own in lines], file=sys.stderr)
             plan = run(cluster, "plan", "--config", file, "--images", lines[0]["images"])[0]
             print(plan, file=sys.stderr)

@@ -58,6 +58,7 @@ def decode(
     wanted = [np.frombuffer(data, numbers.dtype) for data in hosts.collect_bytes(numbers.tobytes())]
     readers, index = _readers(manifest, wanted), hosts.place()[0]
     alone = all(np.isin(readers[each], (host, -1)).all() for host, each in enumerate(wanted))
+    alone |= keep and (manifest.readers < 0).all()  # what is kept need never be sent again
     own = numbers if alone else np.flatnonzero(readers == index)
     own = own if len(own) else np.array([-1])
     with monitor.stage("decoding", int((own >= 0).sum())) as tick:

@@ -49,6 +49,11 @@ class Plan:
         return max(8 * self.shortlist, 32 * self.ranks * (self.ranks - 1))
 
 
+def longest_shortlist(k: int, d: int) -> int:
+    """It must cost a row little beside a search."""
+    return min(power_of_two(max(k // 128, 1)), power_of_two(max(d // 8, 1)), SHORTLIST)
+
+
 def make_plan(
     objective: Objective,
     n: int,
@@ -88,8 +93,7 @@ def make_plan(
         "float32",
     )
     ladder = ladder if precision or 100 * work >= WORTHWHILE else ()
-    # A longer shortlist must cost a row little beside a search.
-    shortlist = min(power_of_two(max(k // 128, 1)), power_of_two(max(d // 8, 1)), SHORTLIST)
+    shortlist = longest_shortlist(k, d)
     shortlist = (
         max(shortlist if skips else min(shortlist, 4), 2) if wanted or (ladder and k > 1024) else 1
     )

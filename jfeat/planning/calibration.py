@@ -1,7 +1,9 @@
 """Measuring the rates of the devices at hand, in some seconds. All hosts do it at once."""
 
+import functools
 import io
 import math
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
@@ -13,19 +15,21 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from jfeat import devices
+from jfeat import cache, devices, storage
 from jfeat.clustering.passes import Learner, Passes
 from jfeat.config import Config
-from jfeat.data.crops import Crops
+from jfeat.data.crops import Crops, cut
 from jfeat.data.rows import HostRows
 from jfeat.kernels.portable import product
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
-from jfeat.parallel.mesh import BY_DATA, DATA
+from jfeat.parallel.mesh import BY_DATA, DATA, WHOLE
 from jfeat.planning import costs
 from jfeat.planning.rates import Rates
+from jfeat.runs import checkpoints
 
 LINK = 1.25e9  # bytes a second that are assumed where there is no second device to measure with
+LONGEST_START = 30  # seconds; a process that is older has done more than start
 PATIENCE = 0.4  # seconds for which each figure is measured
 
 
@@ -78,11 +82,20 @@ def _images(mesh: Any) -> tuple[float, float]:
     count, began = 512, time.perf_counter()
     crops = Crops([jpeg.getvalue()] * count * mesh.size, Config(), mesh, check=False)
     decoding = count / (time.perf_counter() - began)
-    return decoding, _seconds(lambda: list(crops.stream(4096 * mesh.size, 1024))) / 4096
+    run = meshes.spread(mesh, functools.partial(cut, size=crops.size), (WHOLE, BY_DATA), BY_DATA)
+    return decoding, _seconds(lambda: run(crops.key, crops.draws(0, 1024, 2**30))) / 1024
+
+
+def _checkpoints() -> list[float]:
+    """Seconds for a process's first small one, and for a later one."""
+    with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:
+        save = functools.partial(checkpoints.save, storage.locate(folder), {"a": np.ones(9)}, {})
+        return timeit.repeat(save, number=1, repeat=2)
 
 
 def calibrate() -> Rates:
     mesh, cpu = meshes.make_mesh(), devices.on_cpu()
+    starting = min(time.time() - psutil.Process().create_time(), LONGEST_START)
     n, d, k = (2048, 512, 1024) if cpu else (8192,) * 3
     int8, float32 = (
         2 * n * d * k / _on_each(mesh, product, (n, d), (k, d), dtype=dtype)
@@ -95,6 +108,8 @@ def calibrate() -> Rates:
     source += f", with links of {8e-9 * LINK:g} Gbit/s assumed" * (mesh.size == 1)
     rates = Rates(source, devices.memory(), int8, float32, stream, *_link(mesh), is_cpu=cpu)
     (row, compiling), (decoding, crop) = _pass(mesh, rates), _images(mesh)
+    first, saving = hosts.on_first(_checkpoints)
+    rates = rates._replace(starting=starting + first - saving, saving=saving)
     resident = psutil.Process().memory_info().rss / jax.local_device_count() if cpu else 0
     rates = rates._replace(
         row=row, crop=crop, decoding=decoding, compiling=compiling, resident=resident

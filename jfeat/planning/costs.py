@@ -8,7 +8,8 @@ from jfeat import devices
 from jfeat.arrays import ceil_div
 from jfeat.config import Config, LayerConfig
 from jfeat.data.rows import SPARE_BYTES
-from jfeat.kmeans.plan import MOVERS, SHORTLIST
+from jfeat.kmeans.plan import MOVERS, longest_shortlist
+from jfeat.kmeans.search import GLANCED
 from jfeat.planning.rates import Rates, all_reduce
 from jfeat.runs.settings import Sizes, layer_sizes
 from jfeat.training.features import batch_crops
@@ -16,11 +17,11 @@ from jfeat.training.layers import CPU_CACHE_BYTES, moment_crops
 from jfeat.training.trainer import BOUNDS_A_SECOND
 
 MEMBERS = 12  # in a typical group
-BOUNDS = 8 * SHORTLIST + 8  # bytes for each row
 PASSES = 24  # times that a float32 value is read or written while it is normalised and whitened
 LANES = 64  # values that a product pays for in each row, beyond the row's own
 COPIES = 6  # of a shard's centroids: old, new, quantized, sums, and what an update needs between
-PROGRAMS = 2.0  # that a layer compiles, in those of one K-means
+# What each stage compiles, as a share of what a K-means does.
+PROGRAMS = {"whitening": 0.45, "encoding": 0.4, "K-means": 1.1, "grouping": 0.55}
 
 
 class Stage(NamedTuple):
@@ -74,14 +75,15 @@ class _Run:
             f"{name} whitening",
             crops * (self.encoding + self._normalising(sizes)) + products / rates.float32,
             all_reduce(rates, 4 * d * d, size, 1, calls=4),
-            crops * self.cutting + 8 * d * sizes.m / rates.disk,
-            memory=self.held + 6 * 4 * d * d + self._working(layer, sizes),
+            crops * self.cutting + 8 * d * sizes.m / rates.disk + 2 * rates.saving,
+            rates.compiling * PROGRAMS["whitening"],
+            self.held + 6 * 4 * d * d + self._working(layer, sizes),
         )
 
     def _working(self, layer: LayerConfig, sizes: Sizes) -> float:
         """Bytes for a batch of rows on its way, and for the search's tiles."""
         piece, step = batch_crops(ceil_div(layer.crops, self.data), *sizes)
-        return sizes.positions * (16 * piece * sizes.d + step * (8 * sizes.m + 4 * BOUNDS))
+        return sizes.positions * (16 * piece * sizes.d + step * (8 * sizes.m + 288))
 
     def k_means(self, name: str, layer: LayerConfig, sizes: Sizes) -> Iterator[Stage]:
         rates, model, (positions, d, m) = self.rates, self.model, sizes
@@ -93,27 +95,39 @@ class _Run:
         times = 1 + (0 if rates.is_cpu else beyond * max(len(shares) - 1, 0))
         crop = self.encoding + self._normalising(sizes) + 2 * positions * d * m / rates.float32
         spilled = rates.is_cpu * beyond * 2 * rows * m * len(shares) / rates.stream
+        batch = batch_crops(ceil_div(layer.crops, self.data), *sizes)[1] * positions
         yield Stage(
-            f"{name} encoding", times * crops * crop, input=times * crops * self.cutting + spilled
+            f"{name} encoding",
+            times * crops * crop,
+            all_reduce(rates, batch * self.data * m, self.data, model) * (layer.init != "gaussian"),
+            times * crops * self.cutting + spilled,
+            rates.compiling * PROGRAMS["encoding"],
         )
 
-        row = sum(row_seconds(rates, k, m, share) + rates.row for share in shares)
-        listed = rows * sum(model * (BOUNDS * share + BOUNDS / 2) + 8 for share in shares)
+        listed = max(longest_shortlist(layer.cells, m), 2)
+        bounds, glance = 8 * listed + 8, (8 * GLANCED + 4) * (listed >= GLANCED)  # bytes a row
+        crossing = rows * model * sum(bounds * share + glance * (share < 1) for share in shares)
         tiles = rows * len(shares) / (4096 if rates.is_cpu else 2**20)
+        row = sum(row_seconds(rates, k, m, share) + rates.row for share in shares)
         compute = rows * row + len(shares) * COPIES * 8 * k * m / rates.stream
-        saved = min(len(shares) * BOUNDS * rows * self.data, BOUNDS_A_SECOND * compute)
+        exchanges = len(shares) * summing(rates, k, m, self.data, model)
+        exchanges += all_reduce(rates, crossing, model, 1, calls=8 * tiles)
+        # Checkpoints are gathered from all shards, as often as the bounds' size allows.
+        remembered, cells = bounds * rows * self.data, 4 * layer.cells * m
+        allowed = BOUNDS_A_SECOND * (compute + exchanges) / max(remembered - BOUNDS_A_SECOND, 1)
+        saves = min(max(len(shares) - 1, 0), int(allowed))
+        exchanges += all_reduce(rates, saves * remembered / 2, self.data, model)
+        exchanges += all_reduce(rates, (saves + 2) * cells / 2, model, 1)
+        memory = 4 * m * max(COPIES * k, 2 * layer.cells) + bounds * rows
         yield Stage(
             f"{name} K-means",
             compute,
-            len(shares) * summing(rates, k, m, self.data, model)
-            + all_reduce(rates, listed, model, 1, calls=8 * tiles)
-            + all_reduce(rates, saved / 2, self.data, model) * rates.is_cpu,
-            (saved + 2 * 4 * layer.cells * m) / rates.disk,
-            rates.compiling * PROGRAMS,
-            self.held + 4 * m * max(COPIES * k, 2 * layer.cells) + BOUNDS * rows
-            + self._working(layer, sizes),
+            exchanges,
+            (saves * remembered + (saves + 2) * cells) / rates.disk + (saves + 1) * rates.saving,
+            rates.compiling * PROGRAMS["K-means"],
+            self.held + memory + self._working(layer, sizes),
             min(room, 2 * rows * m) + min(spare, rows * m),
-        )  # fmt: skip
+        )
 
     def grouping(self, name: str, layer: LayerConfig, sizes: Sizes) -> Stage:
         rates, k = self.rates, layer.simple_cells
@@ -121,11 +135,14 @@ class _Run:
         products = 2 * min(steps, 2 * k) * k * sizes.m / (self.data * self.model)
         crossing = all_reduce(rates, 4 * sizes.m * steps / self.data, self.model, 1, 8 * MEMBERS)
         saving = 2 * 4 * layer.cells * sizes.m / rates.disk
-        return Stage(f"{name} grouping", products / rates.float32, crossing, saving)
+        compiling = rates.compiling * PROGRAMS["grouping"]
+        return Stage(f"{name} grouping", products / rates.float32, crossing, saving, compiling)
 
     def stages(self, images: int) -> Iterator[Stage]:
+        if self.rates.starting:
+            yield Stage("start-up", compiling=self.rates.starting)
         if images:
-            decoding = images / (self.data * self.model) / self.rates.decoding
+            decoding = images / self.data / self.rates.decoding
             yield Stage("decoding", input=decoding + self.images / self.rates.disk)
         pairs = zip(self.config.layers, layer_sizes(self.config), strict=True)
         for number, (layer, sizes) in enumerate(pairs, 1):

@@ -103,4 +103,4 @@ def describe(rankings: Sequence[list[Plan]], alone: Plan, rates: Rates) -> str:
     best = rankings[-1][0]
     rows = [[stage.name, *_times([stage])] for stage in best.stages]
     lines += ["", aligned([[f"on {best.mesh}", "seconds", *KINDS], *rows]), ""]
-    return "\n".join([*lines, "Efficiency is against one device. Start-up is left out."])
+    return "\n".join([*lines, "Efficiency is against one device."])

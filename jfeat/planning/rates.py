@@ -24,6 +24,8 @@ class Rates(NamedTuple):
     decoding: float = 2000.0  # images a second
     disk: float = 1e9  # bytes a second, for checkpoints
     compiling: float = 0.0  # seconds for the programs of one K-means
+    starting: float = 0.0  # seconds for a process to import and to meet the others
+    saving: float = 0.0  # seconds for a checkpoint, beside its bytes
     resident: float = 0.0  # bytes that a process holds before it has any array
 
 
