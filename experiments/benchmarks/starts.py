@@ -32,7 +32,7 @@ def problems(files: list[str]) -> dict[str, tuple[Any, int]]:
 
 def inertia(centroids: Any, x: np.ndarray) -> float:
     found = jfeat.kmeans.assign(np.asarray(centroids), x, objective="euclidean")
-    return -np.sum(found.scores, dtype=np.float64)
+    return -np.asarray(found.scores, np.float64).sum()
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
     args = parser.parse_args()
     for name, (x, k) in problems(args.files).items():
         x, found = np.array(x, np.float32), []
-        for seed in range(args.seeds):
+        for seed in range(args.seeds * (20 if len(x) < 10_000 else 1)):  # few rows, much chance
             ours = jfeat.fit_kmeans(jax.random.key(seed), x, k, objective="euclidean")
             peer = sklearn.cluster.KMeans(k, n_init=1, max_iter=10, tol=0, random_state=seed).fit(x)
             found.append([inertia(ours.centroids, x), inertia(peer.cluster_centers_, x)])

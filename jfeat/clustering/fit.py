@@ -12,6 +12,7 @@ from jax import Array
 from jfeat import kernels, storage
 from jfeat.arrays import LARGEST, ceil_div
 from jfeat.clustering import folder as folders
+from jfeat.clustering import restarts
 from jfeat.clustering.folder import Attempt, FitFolder
 from jfeat.clustering.passes import Learner, Passes, host_rng
 from jfeat.clustering.starts import Init, seed
@@ -140,14 +141,21 @@ def fit_rows(
     first, attempts = (
         folder.resume(*_record(key, rows, k, how, effort, init)) if folder else (0, [])
     )
+    numbers = range(first, effort.restarts)
+    keys = [jax.random.fold_in(key, start) if start else key for start in range(effort.restarts)]
+    plain = not (folder or effort.tolerance or how.batch_size)
+    if plain and len(keys) > 1 and restarts.is_small(rows, k, len(keys)):
+        starts = [seed(own, rows, k, how.objective, init) for own in keys]
+        first = int(restarts.winner(keys, starts, *rows.batch(0), how, effort.iterations))
+        numbers = range(first, first + 1)
     best, resumed = attempts[:-1], attempts[-1:]
     pieces = ceil_div(rows.n, how.batch_size) if how.batch_size else rows.batches
     done = first * effort.iterations + sum(len(own.objective) for own in resumed)
     with monitor.stage(
         "K-means", effort.restarts * effort.iterations * pieces, done * pieces
     ) as tick:
-        for start in range(first, effort.restarts):
-            own = jax.random.fold_in(key, start) if start else key
+        for start in numbers:
+            own = keys[start]
             if resumed:
                 now = resumed.pop()
             elif isinstance(init, str):

@@ -37,6 +37,10 @@ class Window:
     start: Any  # [1] int32: where the first row begins
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
     def take(self, at: Array, axis: int, mode: str) -> Array:
         """The rows `at`, as `Array.take` clips them."""
         assert (axis, mode) == (0, "clip")

@@ -33,6 +33,7 @@ Batch = tuple[Any, Array]  # rows [size, d] or a `Window` on them, and weights; 
 Sample = tuple[np.ndarray, np.ndarray]  # float32 rows and their positive weights, on the host
 
 SPARE_BYTES = 2**28  # on a CPU, for what a fit works out from rows
+SMALL_BYTES = 2**24  # of batches that a CPU keeps; larger ones cost little to hand over again
 _SENT_AS_IS = {np.dtype(kind) for kind in (np.float32, np.float16, jnp.bfloat16, np.uint8, np.int8)}
 
 
@@ -174,7 +175,8 @@ class HostRows(Indexed):
         size = power_above(share) if share * d <= 2**21 else round_up(ceil_div(share, batches), 64)
         size = min(size, batch_rows(d))
         batches = ceil_div(n, size * mesh.shape[DATA])
-        super().__init__(mesh, n, d, size, batches, 0 if cpu else meshes.device_bytes(mesh) // 2)
+        room = SMALL_BYTES if cpu else meshes.device_bytes(mesh) // 2
+        super().__init__(mesh, n, d, size, batches, room)
 
     @property
     def spare_bytes(self) -> int:
