@@ -50,11 +50,11 @@ def main() -> None:
         print(f"{name}, {x.shape}, k = {k}: {ours / theirs - 1:+.2%} inertia", flush=True)
     for file in args.files:
         x, key, k = np.load(file), jax.random.key(0), 3000
-        seed = functools.partial(starts.seed, key, rows_of(x, None, jfeat.make_mesh()), k)
-        start = np.asarray(seed("spherical", "kmeans++"))
+        begin = functools.partial(starts.seed, key, rows_of(x, None, jfeat.make_mesh()), k)
+        start = np.asarray(begin("spherical", "kmeans++"))
         fit = functools.partial(jfeat.fit_kmeans, key, x, k, objective="spherical", init=start)
         passes = timeit.repeat(fit, number=1, repeat=2)[1]
-        seconds = timeit.timeit(lambda: np.asarray(seed("spherical", "kmeans++")), number=1)  # noqa: B023
+        seconds = timeit.timeit(lambda: np.asarray(begin("spherical", "kmeans++")), number=1)  # noqa: B023
         print(f"{file}, k = {k}: the start takes {seconds:.2f} s, and ten passes {passes:.2f} s")
 
 
