@@ -30,7 +30,12 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "experiments"), id=page.name)
+        for page in PAGES
+        if any(examples(page))
+    ],
 )
 def test_examples(page, run, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -160,13 +160,8 @@ def test_the_benchmark_judges_everyone_alike(tmp_path):
     assert results["jfeat"]["score"] == pytest.approx(results["scikit-learn"]["score"], rel=0.02)
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        "triangle",
-        *(pytest.param(name, marks=slow) for name in ("relu", "random", "complex", "deep")),
-    ],
-)
+@slow
+@pytest.mark.parametrize("recipe", ["triangle", "relu", "random", "complex", "deep"])
 def test_cifar10(recipe, tmp_path):
     for name, images in {"rings": support.rings(30, 32), "scenes": support.scenes(30)}.items():
         (tmp_path / "images" / name).mkdir(parents=True)
