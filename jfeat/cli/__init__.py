@@ -14,9 +14,7 @@ from jfeat.cli.common import Settings, Sources
 from jfeat.cli.features import classify, detect, encode, probe
 from jfeat.cli.learning import demo, inspect, report, train
 from jfeat.cli.studies import compare, plan, sweep
-from jfeat.config import Config
-from jfeat.errors import InputError, require
-from jfeat.program import program
+from jfeat.errors import InputError
 
 __all__ = ["Settings", "Sources", "main"]
 

@@ -1,6 +1,6 @@
 """Commands for K-means on rows in files."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
@@ -50,7 +50,7 @@ def kmeans(
         from jfeat.clustering.passes import Learner
 
         how = Learner(objective, precision, kernel, batch_size=batch_size)
-        options = {
+        options: dict[str, Any] = {
             "iterations": iterations,
             "tolerance": tolerance,
             "restarts": restarts,
