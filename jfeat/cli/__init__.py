@@ -2,12 +2,10 @@
 
 import argparse
 import functools
-import shlex
 import sys
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import tyro
-from tyro.conf import Positional
 
 from jfeat.cli.clusters import assign, kmeans
 from jfeat.cli.common import Settings, Sources
