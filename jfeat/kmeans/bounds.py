@@ -15,7 +15,11 @@ from jfeat.kernels.portable import TRUNCATION
 from jfeat.kmeans.objectives import loss_at, squared_distances
 from jfeat.kmeans.plan import Plan
 
-DEVIATIONS = 2.5  # on each side of a comparison, in a statistical bound
+# Standard deviations that a statistical bound allows on each side of a comparison.
+ROUNDING = 2.5
+LISTED = 4  # for a move, which a centroid's own rows and those of its neighbours have pulled
+UNLISTED = 5  # shared out over the shortlist, all of which an unlisted centroid must overtake
+NEARBY = 1.5  # of its listed centroids' longest move, at most, is how far a row's others move
 PAIRS = 1024  # of moves, whose angles tell how many directions centroids move in
 
 
@@ -35,15 +39,15 @@ def unknown(plan: Plan, like: Array) -> Bounds:
     return Bounds(labels, zeros, zeros[0] + FAR**0.5, zeros[0])
 
 
-def change(plan: Plan, length: Array, noise: Array, distance: Array) -> Array:
+def change(plan: Plan, length: Array, along: Array, distance: Array) -> Array:
     """How much a move of this `length` can change a `distance`.
 
     For certain, by its length. But a move seldom points along the distance. Its part in that
-    direction has the standard deviation `noise`, and a long move also changes the direction.
+    direction is taken to be within `along`, and a long move also changes the direction.
     """
     if plan.certain:
         return length + jnp.zeros_like(distance)
-    return jnp.minimum(length, DEVIATIONS * noise + length * length / jnp.maximum(distance, 1e-18))
+    return jnp.minimum(length, along + length * length / jnp.maximum(2 * distance, 1e-18))
 
 
 def rounding_of(centroids: Quantized, model_axis: str | None) -> Array:
@@ -67,8 +71,8 @@ def interval(
     if len(plan.ladder) > 1:
         residual, noise = (jnp.minimum(rounding[i, 0], rounding[i, 1] * reach) for i in range(2))
         noise = jnp.sqrt(noise * noise + sizes[3:] * sizes[3:])
-        moved = change(plan, residual + sizes[2:3], noise, distance)
-    terms = d if plan.certain else min(d, DEVIATIONS * d**0.5)  # float32 sums lose an ulp each
+        moved = change(plan, residual + sizes[2:3], ROUNDING * noise, distance)
+    terms = d if plan.certain else min(d, ROUNDING * d**0.5)  # float32 sums lose an ulp each
     slack = (terms + 8) * 2.0**-23 * jnp.square(length + reach)
     return (
         jnp.maximum(jnp.sqrt(jnp.maximum(squares - slack, 0)) - moved, 0),
@@ -136,13 +140,14 @@ def loosen(
     A row that needs a whole search gets the floor 0. The more a row has at stake beside a typical
     one, the nearer its bounds are to certain: nothing averages out a mistake in a heavy tail.
     """
-    stake = weights * loss_at(bounds.upper, gain, plan.objective) / drift.typical
-    spread = jnp.minimum(drift.spread * jnp.maximum(stake, 1), 1)
+    stake = jnp.clip(weights * loss_at(bounds.upper, gain, plan.objective) / drift.typical, 1, 1e6)
+    spread, lengths = drift.spread * stake, take(drift.lengths, bounds.labels)
 
-    def by(length: Array, distance: Array) -> Array:
-        return change(plan, length, length * jnp.broadcast_to(spread, distance.shape), distance)
+    def by(length: Array, distance: Array, deviations: float = UNLISTED / plan.shortlist) -> Array:
+        along = deviations * length * jnp.broadcast_to(spread, distance.shape)
+        return change(plan, length, along, distance)
 
-    moved = by(take(drift.lengths, bounds.labels), bounds.lower)
+    moved = by(lengths, bounds.lower, LISTED)
     lower, upper = bounds.lower - moved, bounds.upper + moved[0]
     sure = functools.reduce(jnp.minimum, lower[1:], jnp.full_like(upper, jnp.inf)) > upper
     by_any = by(drift.longest[0], bounds.floor)
@@ -151,6 +156,7 @@ def loosen(
         return Bounds(bounds.labels, lower, upper, floor), jnp.zeros_like(sure)
     # A look at the movers is cheap, so it is spared only if that uses little of the row's margin.
     sure &= bounds.floor - 4 * by_any > upper
-    floor = bounds.floor - jnp.where(sure, by_any, by(drift.longest[1], bounds.floor))
+    others = jnp.minimum(drift.longest[1], NEARBY * stake * functools.reduce(jnp.maximum, lengths))
+    floor = bounds.floor - jnp.where(sure, by_any, by(others, bounds.floor))
     hopeful = 2 * floor > lower[0] + upper
     return Bounds(bounds.labels, lower, upper, jnp.where(hopeful, floor, 0)), hopeful & ~sure

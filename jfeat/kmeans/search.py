@@ -221,14 +221,17 @@ def _rescore(plan: Plan, book: Dictionary, rows: Rows, at: Array, found: _Found)
     wanted &= (at < len(rows.weights))[None]
 
     def measure(pairs: Array, _: Array, distances: Array) -> Array:
+        row, place = lax.div(pairs, jnp.int32(len(labels))), lax.rem(pairs, jnp.int32(len(labels)))
+        pairs = jnp.where(row < len(at), place * len(at) + row, labels.size)
         own, mine = own_rows(book.centroids, take(labels.ravel(), pairs), plan.model_axis)
-        x = rows.canonical(take(at, lax.rem(pairs, jnp.int32(len(at)))))
+        x = rows.canonical(take(at, row))
         squares = squared_distances(x, take(book.centroids, own), plan.objective)
         squares = jnp.where(mine, squares + take(book.handicap, own), 0)
         return put(distances, pairs, jnp.sqrt(psum(squares, plan.model_axis)))
 
     tile = min(cache_rows(book.centroids.shape[1]), len(at))
-    upper = for_each(measure, upper.ravel(), wanted.ravel(), tile)[0].reshape(upper.shape)
+    by_row = wanted.T.ravel()  # so that a row is fetched from memory once
+    upper = for_each(measure, upper.ravel(), by_row, tile)[0].reshape(upper.shape)
     lower = jnp.where(wanted, upper, lower)
     if plan.ranks > 1:
         lower, labels = lax.sort((upper, labels), dimension=0, num_keys=2)
