@@ -43,8 +43,15 @@ def even_tile(n: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(n, ceil_div(n, max(most, 1))), multiple)
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """A true float32 product. Left to themselves, GPUs use TF32 and TPUs bfloat16."""
+def matmul(a: Array, b: Array, parameters: Array | None = None) -> Array:
+    """A true float32 product. Left to themselves, GPUs use TF32 and TPUs bfloat16.
+
+    Only if the `parameters` in it are stored as bfloat16 are both sides rounded to that.
+    """
+    if parameters is not None and parameters.dtype == jnp.bfloat16:
+        # XLA's CPU back end goes back to float32 if it finds a transposition in the product.
+        a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.T.astype(jnp.bfloat16)))
+        return jnp.inner(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 

@@ -66,7 +66,7 @@ def cache_rows(d: int, least: int = 16) -> int:
 
 def batch_rows(d: int) -> int:
     """Rows that are worth a call of their own, and that a device has room to work on."""
-    values, rows = (2**25, 2**20) if on_cpu() else (tile_values() // 4, 2**24)
+    values, rows = (2**25, 2**17) if on_cpu() else (tile_values() // 4, 2**24)
     return power_of_two(min(max(values // d, 1024), rows))
 
 

@@ -140,7 +140,7 @@ def filters_of(layer: Layer, cells: Any) -> Any:
     k = len(layer.filters)
     if layer.activation != "relu":
         return layer.filters[cells]
-    return layer.filters[cells % k] * (1 - 2 * (cells >= k))[:, None].astype(np.float32)
+    return layer.filters[cells % k] * (1 - 2 * (cells >= k))[:, None].astype(layer.filters.dtype)
 
 
 def needed(layer: Layer, pool: bool) -> Array:
@@ -163,7 +163,7 @@ def cells_from(layer: Layer, pool: bool, scores: Array) -> Array:
 
 def scores_of(layer: Layer, filters: Array, z: Array) -> Array:
     """[n, k] for whitened rows: products, or under "triangle" negated distances."""
-    a = matmul(z, filters.T)
+    a = matmul(z, filters.T, filters)
     if layer.activation != "triangle":
         return a
     squares = jnp.square(z).sum(axis=1)[:, None] + jnp.square(filters).sum(axis=1)[None] - 2 * a
@@ -175,7 +175,8 @@ def responder(layer: Layer, pool: bool) -> Callable[[Array], Array]:
     pool = pool and layer.groups is not None
     filters = needed(layer, pool)
     (d, m), k = layer.whitener.matrix.shape, len(filters)
-    folded = d * k <= m * (d + k) and layer.activation != "triangle"
+    exact = filters.dtype != jnp.bfloat16  # or whitening would amplify the rounding
+    folded = exact and d * k <= m * (d + k) and layer.activation != "triangle"
     filters = matmul(filters, layer.whitener.matrix.T) if folded else filters
 
     def respond(x: Array) -> Array:
@@ -184,7 +185,7 @@ def responder(layer: Layer, pool: bool) -> Callable[[Array], Array]:
         else:  # without the barrier, XLA transposes this product and makes it several times slower
             x = jax.lax.optimization_barrier(whitening.apply(layer.whitener, x))
         cells_first = pool and layer.alone
-        scores = matmul(filters, x.T).T if cells_first else scores_of(layer, filters, x)
+        scores = matmul(filters, x.T, filters).T if cells_first else scores_of(layer, filters, x)
         return cells_from(layer, pool, scores)
 
     return respond

@@ -1,9 +1,11 @@
 """What the command line and every experiment script do around their work."""
 
 import contextlib
+import ctypes
 import glob
 import logging
 import os
+import platform
 import re
 import signal
 import sys
@@ -45,6 +47,15 @@ def _show_unraisable(event: Any) -> None:
         sys.__unraisablehook__(event)
 
 
+def _reuse_memory() -> None:
+    """Left alone, glibc hoards freed batches in 8 arenas a core, and yet maps new ones afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        arenas, mapped_above, spare = -8, -3, -1  # M_ARENA_MAX, M_MMAP_ and M_TRIM_THRESHOLD
+        settings = {arenas: max((os.cpu_count() or 1) // 2, 1), mapped_above: 2**25, spare: 2**28}
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(name, value)
+
+
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
     """Ctrl-C gives one line. Libraries' threads then fail noisily, or swallow the interruption."""
@@ -70,6 +81,7 @@ def _interruptible() -> Iterator[None]:
 @contextlib.contextmanager
 def program() -> Iterator[None]:
     """Join any other hosts, keep compiled code, show notices, and make errors one line."""
+    _reuse_memory()
     with _interruptible():
         import jax
 

@@ -117,7 +117,7 @@ def fit(
 def apply(whitener: Whitener, x: Array) -> Array:
     """[..., d] -> [..., m]."""
     x = jnp.asarray(x, jnp.float32)
-    return matmul(x - jnp.broadcast_to(whitener.mean, x.shape), whitener.matrix)
+    return matmul(x - jnp.broadcast_to(whitener.mean, x.shape), whitener.matrix, whitener.matrix)
 
 
 def invert(whitener: Whitener, z: Array) -> Array:

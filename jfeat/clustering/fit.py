@@ -14,8 +14,8 @@ from jfeat.arrays import LARGEST, ceil_div
 from jfeat.clustering import folder as folders
 from jfeat.clustering import restarts
 from jfeat.clustering.folder import Attempt, FitFolder
-from jfeat.clustering.passes import Learner, Passes, host_rng
-from jfeat.clustering.starts import Init, seed
+from jfeat.clustering.passes import Learner, Passes, host_rng, steps_for
+from jfeat.clustering.starts import Init, canonical, seed
 from jfeat.data.matrices import ArrayFile, array_of
 from jfeat.data.rows import HostRows, Indexed, Rows, rows_of
 from jfeat.errors import require
@@ -47,9 +47,6 @@ class Effort(NamedTuple):
 
 def _stalled(objective: Any, tolerance: float) -> bool:
     return len(objective) > 1 and bool(objective[-2] - objective[-1] <= tolerance * objective[-2])
-
-
-_canonical = jax.jit(objectives.canonical, static_argnames="objective")
 
 
 def _frame(key: Array, rows: Indexed, objective: Objective) -> None:
@@ -92,7 +89,7 @@ def _given(init: Any, rows: Indexed, k: int, objective: Objective) -> Array:
     )
     require(abs(centroids).max() <= LARGEST, "init holds NaN or huge values; remove those")
     centroids = centroids if rows.shift is None else np.asarray(centroids) - rows.shift
-    return _canonical(centroids.astype(np.float32), objective)
+    return canonical(centroids.astype(np.float32), objective)
 
 
 def _record(
@@ -141,6 +138,7 @@ def fit_rows(
     first, attempts = (
         folder.resume(*_record(key, rows, k, how, effort, init)) if folder else (0, [])
     )
+    steps_for(rows, k, how, effort.iterations)
     numbers = range(first, effort.restarts)
     keys = [jax.random.fold_in(key, start) if start else key for start in range(effort.restarts)]
     plain = not (folder or effort.tolerance or how.batch_size)

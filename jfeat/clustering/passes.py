@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -48,24 +48,33 @@ def host_rng(key: Array, *stream: int) -> np.random.Generator:
     return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *stream])
 
 
+def steps_for(rows: Rows, k: int, how: Learner, passes: int) -> compiled.Steps:
+    """The steps of a fit. They are compiled in the background, while it finds a start."""
+    plan = compiled.plan_on(
+        *(rows.mesh, how.objective, min(how.batch_size or rows.n, rows.n), k, rows.d),
+        passes=1 if how.batch_size or rows.size * rows.batches > REMEMBERING else passes,
+        precision=how.precision,
+        kernel=how.kernel,
+    )
+    steps = compiled.cached(rows.mesh, plan, rows.d, how.orient)
+    if passes and not how.batch_size and not rows.mesh.is_multi_process:
+        steps.compile_ahead(*rows.batch(0))
+    return steps
+
+
 class Passes:
     """A fit in progress, from canonical centroids [k, d]."""
 
     def __init__(self, key: Array, rows: Rows, centroids: Any, how: Learner, passes: int) -> None:
         self.rows, self.how, self._key, mesh = rows, how, key, rows.mesh
-        self.plan = plan = compiled.plan_on(
-            *(mesh, how.objective, min(how.batch_size or rows.n, rows.n), len(centroids), rows.d),
-            passes=1 if how.batch_size or rows.size * rows.batches > REMEMBERING else passes,
-            precision=how.precision,
-            kernel=how.kernel,
-        )
+        self._steps = steps_for(rows, len(centroids), how, passes)
+        self.plan = plan = self._steps.plan
         self._first = plan.rungs[bool(plan.movers)]  # the cheapest search of all centroids
-        self._steps = compiled.steps_for(mesh, plan, rows.d, how.orient)
-        sample = centroids[:1]
+        sample = np.zeros((1, rows.d), np.float32)
         if how.objective != "gain-shape":
             sample = rows.sample(host_rng(key, 1), ORIGIN_SAMPLE)[0]
         shares = meshes.deal(mesh, meshes.to_host(mesh, centroids), axis=MODEL)
-        self._state: State = self._steps.begin(shares, np.asarray(sample))
+        self._state: State = self._steps.begin(shares, np.resize(sample, (ORIGIN_SAMPLE, rows.d)))
         self._bounds: dict[int, Bounds] = {}
         self._prepared: dict[int, tuple[Any, ...]] = {}
 
@@ -80,8 +89,9 @@ class Passes:
 
     @property
     def memory(self) -> Memory | None:
+        """A copy, since the next pass overwrites it."""
         bounds = [self._bounds[index] for index in sorted(self._bounds)]
-        return Memory(self._state.drift, bounds) if bounds else None
+        return Memory(self._state.drift, jax.tree.map(jnp.copy, bounds)) if bounds else None
 
     def recall(self, memory: Memory) -> None:
         """Go on from another fit's memory of the same rows, unless it was laid out otherwise."""
@@ -93,7 +103,10 @@ class Passes:
                 drift=meshes.place(mesh, memory.drift, compiled.DRIFT)
             )
             self._bounds = dict(
-                enumerate(meshes.place(mesh, b, compiled.BOUNDS) for b in memory.bounds)
+                enumerate(
+                    jax.tree.map(jnp.copy, meshes.place(mesh, b, compiled.BOUNDS))
+                    for b in memory.bounds
+                )
             )
 
     def _batch(self, index: int, x: Any, weights: Array) -> search.Rows:
@@ -161,14 +174,7 @@ class Passes:
         self._state = self._state._replace(centroids=centroids)
         return Iteration(jax.device_get(info), self._first, 1.0)
 
-    def _compile_ahead(self) -> None:
-        """Tracing the first pass leaves cores idle, which can compile the step that ends it."""
-        given = np.int32(0), self._state, self._steps.no_tally(), np.float32(self.how.damping)
-        threading.Thread(target=self._steps.advance.lower(None, *given).compile).start()
-
     def run(self, iterations: range, tick: Tick) -> Iterator[Iteration]:
-        if self.plan.skips and not self.rows.mesh.is_multi_process:
-            self._compile_ahead()
         for number in iterations:
             found = (self._mini_batches if self.how.batch_size else self._whole_batch)(number, tick)
             if not math.isfinite(found.info.objective):

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,11 +16,13 @@ from jfeat.clustering.sweeps import in_order
 from jfeat.data.rows import Indexed, Rows, Sample
 from jfeat.devices import cache_rows
 from jfeat.errors import require
-from jfeat.kmeans import Objective
+from jfeat.kmeans import Objective, objectives
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_DATA, WHOLE
 
 Init = Literal["kmeans++", "rows", "gaussian"]
+
+canonical = jax.jit(objectives.canonical, static_argnames="objective")
 
 
 @functools.cache
@@ -85,10 +88,12 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
     if objective != "euclidean":
         weights = weights * x.any(axis=1)
         require(weights.any(), f"the rows are all zero, and {objective} K-means needs directions")
+    if init == "rows":  # they are at hand, and a draw on the device would be slow to compile
+        odds, most = weights / weights.sum(dtype=np.float64), min(k, np.count_nonzero(weights))
+        at = host_rng(key, 4).choice(len(x), most, replace=False, p=odds)
+        return canonical(x[np.resize(at, k)], objective)
     size = min(count, power_above(max(len(x), k)))  # so that a new n seldom compiles
     x, weights = meshes.padded(x, size), meshes.padded(weights, size)
-    if init == "rows":
-        return kmeans.from_rows(key, x, k, objective=objective, weights=weights)
     # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
     rounds = int(np.clip(max(rows.n * k // (500 * size), 2**27 // x.size), 8, k + 8))
     return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)

@@ -5,11 +5,13 @@ tallies cross the data axis once in a pass.
 """
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -17,6 +19,7 @@ from jfeat.arrays import ceil_div, psum
 from jfeat.kmeans import assignment, fitting, search, updating
 from jfeat.kmeans.bounds import Bounds, Drift, unknown
 from jfeat.kmeans.fitting import State, Tally
+from jfeat.kmeans.objectives import ORIGIN_SAMPLE
 from jfeat.kmeans.plan import Plan, make_plan
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, unwrap, wrap
@@ -87,14 +90,38 @@ class Steps:
         self.no_tally = step(lambda: wrap(fitting.no_tally(plan, share, d)), (), BY_BOTH)
         self.prepare_rows = step(prepare_rows, (WHOLE, BY_DATA, BY_DATA), BY_DATA)
         self.prepare = step(prepare, (STATE,), BY_MODEL)
-        self.visit = step(
-            visit, (STATE, BY_MODEL, BY_DATA, BOUNDS, BY_BOTH), (BOUNDS, BY_BOTH), donate_argnums=4
-        )
+        given = STATE, BY_MODEL, BY_DATA, BOUNDS, BY_BOTH
+        self.visit = step(visit, given, (BOUNDS, BY_BOTH), donate_argnums=(3, 4))
         self.advance = step(advance, (WHOLE, WHOLE, STATE, BY_BOTH, WHOLE), (STATE, *[WHOLE] * 3))
         self.nudge = step(nudge, (BY_MODEL, BY_MODEL, BY_DATA, BY_DATA), BY_MODEL)
         self.reseed = step(reseed, (WHOLE, WHOLE, BY_MODEL, BY_MODEL), (BY_MODEL, WHOLE))
         self.whole = jax.jit(lambda a: a[: plan.k], out_shardings=NamedSharding(mesh, WHOLE))
+        self._centroids = jax.ShapeDtypeStruct(
+            (share * mesh.shape[MODEL], d), jnp.float32, sharding=NamedSharding(mesh, BY_MODEL)
+        )
+        self.plan, self._sample = plan, np.zeros((ORIGIN_SAMPLE, d), np.float32)
+        self._compiled: set[Any] = set()
+
+    def lowered(self, x: Any, weights: Any, key: Any = None) -> Iterator[tuple[str, Any]]:
+        """The steps of a fit to batches like this one, by name."""
+        begin = self.begin.lower(self._centroids, self._sample)
+        state, no_tally = begin.out_info, self.no_tally.lower()
+        prepare, unknown = self.prepare.lower(state), self.unknown.lower(weights)
+        prepare_rows = self.prepare_rows.lower(state.origin, x, weights)
+        rows, tally = search.Rows(x, *prepare_rows.out_info), no_tally.out_info
+        yield from {"begin": begin, "prepare": prepare, "prepare_rows": prepare_rows}.items()
+        yield from {"no_tally": no_tally, "unknown": unknown}.items()
+        yield "visit", self.visit.lower(state, prepare.out_info, rows, unknown.out_info, tally)
+        yield "advance", self.advance.lower(key, np.int32(0), state, tally, np.float32(0))
+
+    def compile_ahead(self, x: Any, weights: Array) -> None:
+        """Tracing and much of compiling use one core, so let them overlap, and a start too."""
+        like = tuple(map(jax.typeof, jax.tree.leaves(x)))
+        if like not in self._compiled:
+            self._compiled.add(like)
+            for _, step in self.lowered(x, weights):
+                threading.Thread(target=step.compile).start()
 
 
 merge = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
-steps_for = functools.lru_cache(maxsize=64)(Steps)
+cached = functools.lru_cache(maxsize=64)(Steps)

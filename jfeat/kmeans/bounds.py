@@ -19,7 +19,6 @@ from jfeat.kmeans.plan import Plan
 ROUNDING = 2.5
 LISTED = 4  # for a move, which a centroid's own rows and those of its neighbours have pulled
 UNLISTED = 5  # shared out over the shortlist, all of which an unlisted centroid must overtake
-NEARBY = 1.5  # of its listed centroids' longest move, at most, is how far a row's others move
 PAIRS = 1024  # of moves, whose angles tell how many directions centroids move in
 
 
@@ -140,14 +139,14 @@ def loosen(
     A row that needs a whole search gets the floor 0. The more a row has at stake beside a typical
     one, the nearer its bounds are to certain: nothing averages out a mistake in a heavy tail.
     """
-    stake = jnp.clip(weights * loss_at(bounds.upper, gain, plan.objective) / drift.typical, 1, 1e6)
-    spread, lengths = drift.spread * stake, take(drift.lengths, bounds.labels)
+    stake = weights * loss_at(bounds.upper, gain, plan.objective) / drift.typical
+    spread = drift.spread * jnp.clip(stake, 1, 1e6)
 
     def by(length: Array, distance: Array, deviations: float = UNLISTED / plan.shortlist) -> Array:
         along = deviations * length * jnp.broadcast_to(spread, distance.shape)
         return change(plan, length, along, distance)
 
-    moved = by(lengths, bounds.lower, LISTED)
+    moved = by(take(drift.lengths, bounds.labels), bounds.lower, LISTED)
     lower, upper = bounds.lower - moved, bounds.upper + moved[0]
     sure = functools.reduce(jnp.minimum, lower[1:], jnp.full_like(upper, jnp.inf)) > upper
     by_any = by(drift.longest[0], bounds.floor)
@@ -156,7 +155,6 @@ def loosen(
         return Bounds(bounds.labels, lower, upper, floor), jnp.zeros_like(sure)
     # A look at the movers is cheap, so it is spared only if that uses little of the row's margin.
     sure &= bounds.floor - 4 * by_any > upper
-    others = jnp.minimum(drift.longest[1], NEARBY * stake * functools.reduce(jnp.maximum, lengths))
-    floor = bounds.floor - jnp.where(sure, by_any, by(others, bounds.floor))
+    floor = bounds.floor - jnp.where(sure, by_any, by(drift.longest[1], bounds.floor))
     hopeful = 2 * floor > lower[0] + upper
     return Bounds(bounds.labels, lower, upper, jnp.where(hopeful, floor, 0)), hopeful & ~sure

@@ -11,7 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jfeat.arrays import any_sharding, axis_size, gather, loop, pmax, psum, same_key, take
+from jfeat.arrays import (
+    any_sharding,
+    axis_size,
+    gather,
+    loop,
+    map_tiles,
+    pmax,
+    psum,
+    same_key,
+    take,
+)
+from jfeat.devices import cache_rows
 from jfeat.errors import require
 from jfeat.kernels import Kernel, Precision
 from jfeat.kmeans import assignment, search, sums, updating
@@ -86,6 +97,13 @@ def _sizes(total: Statistics) -> Array:
     return jnp.stack([total.mass, total.loss])
 
 
+def _totals(kept: Statistics | None, change: Statistics) -> Statistics:
+    if kept is None:
+        return change
+    total = sums.merge(kept, change)
+    return sums.cleared(total, total.counts == 0)
+
+
 def advance(
     plan: Plan,
     key: Array | None,
@@ -100,26 +118,34 @@ def advance(
     moves then, and the next pass only adds that cell up again. Without a key, empty cells stay.
     """
     old, objective, axis = state.centroids, plan.objective, plan.model_axis
-    total, peaks, counts = psum(change, plan.data_axis), state.peaks, jnp.bool_(True)
+    change, handicap = psum(change, plan.data_axis), search.handicap_of(plan, old)
+    total, peaks, counts = _totals(state.kept, change), state.peaks, jnp.bool_(True)
     if state.kept is not None:
-        total = sums.merge(state.kept, total)
-        total = sums.cleared(total, total.counts == 0)
         peaks = jnp.where(total.counts[None] == 0, 0, jnp.maximum(peaks, _sizes(total)))
         counts = ~(pmax(jnp.max(peaks - CANCELLED * _sizes(total)), axis) > 0)  # NaN counts
-    whole = sums.uncentred(total, old, objective)
-    new, _ = updating.move(old, whole, objective=objective, damping=damping, orient=orient)
-    new, info = updating.reseed(key, new, whole, objective=objective, model_axis=axis, k=plan.k)
-    if not plan.skips:
-        return state._replace(centroids=new), info, counts
-    new, handicap = jnp.where(counts, new, old), search.handicap_of(plan, old)
-    state = state._replace(
-        centroids=new, drift=drift_between(plan, old, new, handicap, total.counts, total.loss)
-    )
-    if state.kept is not None:
+
+    def in_tile(cells: tuple) -> tuple[Array, Statistics | None, Array | None]:
+        old, kept, change, damping, peaks, handicap = cells
+        total = _totals(kept, change)
+        whole = sums.uncentred(total, old, objective)
+        new, _ = updating.move(old, whole, objective=objective, damping=damping, orient=orient)
+        if kept is None:
+            return new, None, None
+        new = jnp.where(counts, new, old)
         total = sums.rebased(total, new - old, objective)
-        stale = jnp.any(peaks > CANCELLED * _sizes(total), axis=0) | (handicap > 0)
-        peaks = jnp.where(stale[None], 0, peaks)
-        state = state._replace(kept=sums.cleared(total, stale), stale=stale, peaks=peaks)
+        stale = jnp.any(CANCELLED * _sizes(total) < peaks.T, axis=0) | (handicap > 0)
+        return new, sums.cleared(total, stale), stale
+
+    cells = old, state.kept, change, damping + jnp.zeros_like(handicap), peaks.T, handicap
+    new, kept, stale = map_tiles(in_tile, cells, cache_rows(old.shape[1]))
+    new, info = updating.reseed(key, new, total, objective=objective, model_axis=axis, k=plan.k)
+    new = new if key is None else jnp.where(counts, new, old)
+    state = state._replace(centroids=new)
+    if plan.skips:
+        drift = drift_between(plan, old, new, handicap, total.counts, total.loss)
+        state = state._replace(drift=drift)
+    if stale is not None:
+        state = state._replace(kept=kept, stale=stale, peaks=jnp.where(stale[None], 0, peaks))
     return state, info, counts
 
 

@@ -50,8 +50,9 @@ def origin_amid(sample: Array, objective: Objective) -> Array:
 
 
 def _squares(differences: Array) -> Array:
-    # On a CPU, this has rows gathered and subtracted in one step, at twice the speed.
-    differences = lax.optimization_barrier(differences) if on_cpu() else differences
+    # For a tile in a CPU's cache, this gathers and subtracts rows in one step, at twice the speed.
+    if on_cpu() and differences.size <= 2**19:
+        differences = lax.optimization_barrier(differences)
     return jnp.sum(jnp.square(differences), axis=-1)
 
 

@@ -88,8 +88,12 @@ def handicap_of(plan: Plan, centroids: Array) -> Array:
 
 def prepare(plan: Plan, centroids: Array, origin: Array, movers: Array | None = None) -> Dictionary:
     handicap = handicap_of(plan, centroids)
-    points = jnp.where(handicap[:, None] < FAR, centroids - origin[None], 0)
-    quantized = [kernels.quantize(points, precision) for precision in plan.ladder]
+
+    def in_tile(tile: tuple[Array, Array]) -> list[Quantized]:
+        points = jnp.where(tile[1][:, None] < FAR, tile[0] - origin[None], 0)
+        return [kernels.quantize(points, precision) for precision in plan.ladder]
+
+    quantized = map_tiles(in_tile, (centroids, handicap), cache_rows(len(origin)))
     rounding = [rounding_of(each, plan.model_axis) for each in quantized[:-1]]
     rounding += [jnp.zeros((2, 2), jnp.float32)] * 2
     quantized = [each.handicapped(handicap) for each in quantized]

@@ -1,5 +1,6 @@
 """A layer's input rows, computed from crops by the layers below it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,22 @@ from jfeat.network import Field, Network, input_shape
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_BOTH, BY_DATA, DATA, MODEL, WHOLE
 from jfeat.training.spill import Spill
+
+AMPLIFIED = 10  # the largest gain of a whitener at which bfloat16 adds about 1% of noise
+
+
+def rounded(below: Network, whitener: whitening.Whitener | None) -> tuple[Network, Any]:
+    """With bfloat16 parameters, for quicker products, wherever that changes a row very little."""
+
+    def layer_rounded(layer: network.Layer) -> network.Layer:
+        kind = np.float32 if layer.activation == "triangle" else jnp.bfloat16  # distances cancel
+        return dataclasses.replace(layer, filters=np.asarray(layer.filters).astype(kind))
+
+    if whitener is not None:
+        matrix = np.asarray(whitener.matrix)
+        if np.linalg.norm(matrix, axis=0).max() <= AMPLIFIED:
+            whitener = whitener._replace(matrix=matrix.astype(jnp.bfloat16))
+    return dataclasses.replace(below, layers=tuple(map(layer_rounded, below.layers))), whitener
 
 
 def rows_from(
@@ -86,6 +103,7 @@ class Features(Rows):
     ) -> None:
         self.crops, self.total, mesh = crops, total, crops.mesh
         self.positions, d = input_shape(below, field)
+        below, whitener = rounded(*meshes.to_host(mesh, (below, whitener)))
         self._given = meshes.replicate(mesh, (below, field, whitener))
         m = whitener and whitener.matrix.shape[1]
         self._piece, self._step = batch_crops(crops.length(total), self.positions, d, m)

@@ -72,7 +72,7 @@ def measure(layer, sizes, mesh):
     steps = Steps(mesh, plan, sizes.m)
     centroids = spec((round_up(layer.cells, mesh.shape[MODEL]), sizes.m), jnp.float32, BY_MODEL)
     x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
-    state = result(steps.begin.lower(centroids, spec((1, sizes.m), jnp.float32)).compile())
+    state = result(steps.begin.lower(centroids, spec((31, sizes.m), jnp.float32)).compile())
     prepare = steps.prepare.lower(state).compile()
     batch = Rows(x, *result(steps.prepare_rows.lower(state.origin, x, weights).compile()))
     book, bounds = result(prepare), result(steps.unknown.lower(weights).compile())
