@@ -77,7 +77,7 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
     require(init in get_args(Init), f"init is {init!r}; give an array or one of {get_args(Init)}")
     if init == "gaussian":
         return kmeans.init(key, k, rows.d)
-    count = k + k // 8 + 1024 if init == "rows" else max(min(8 * k, 2**28 // rows.d), 2 * k, 2**14)
+    count = k + k // 8 + 1024 if init == "rows" else max(min(5 * k, 2**28 // rows.d), 2 * k, 2**14)
     if isinstance(rows, Indexed) and (init != "rows" or rows.weights is not None):
         stake = "spherical" if init == "rows" else objective
         x, weights = coreset(host_rng(key, 0), rows, count, stake)
@@ -94,6 +94,6 @@ def seed(key: Array, rows: Rows, k: int, objective: Objective, init: Init) -> An
         return canonical(x[np.resize(at, k)], objective)
     size = min(count, power_above(max(len(x), k)))  # so that a new n seldom compiles
     x, weights = meshes.padded(x, size), meshes.padded(weights, size)
-    # Rounds are bound by memory: allow as many as cost about two iterations, or a moment.
-    rounds = int(np.clip(max(rows.n * k // (500 * size), 2**27 // x.size), 8, k + 8))
+    # Each round passes over the sample: allow as many as cost a part of one iteration, or a moment.
+    rounds = int(np.clip(max(rows.n * k // (1000 * size), 2**27 // x.size), 8, k + 8))
     return kmeans.plus_plus(key, x, k, objective=objective, weights=weights, rounds=rounds)

@@ -148,7 +148,14 @@ def _shortlist(plan: Plan, found: Candidates, share: int, m: int) -> tuple[Array
 
 
 def _by_product(
-    plan: Plan, book: Dictionary, rows: Rows, rung: int, movers: bool, at: Array, count: Array
+    plan: Plan,
+    book: Dictionary,
+    rows: Rows,
+    rung: int,
+    movers: bool,
+    at: Array,
+    count: Array,
+    tiles: int = 1,
 ) -> tuple[Array, Array, Array]:
     """A `_shortlist` at the precision `plan.ladder[rung]`, and the rows' `Quantized.sizes`."""
     numbers, codebook = book.movers if movers and book.movers else (None, book.books[rung])
@@ -163,12 +170,22 @@ def _by_product(
         many = len(found.labels) > portable.FEW or codebook.lanes > plan.lanes
         return portable.nearest(found, m, sort=True) if many else found, points.sizes.T
 
-    tile = kernels.tile_rows(codebook)
+    tile = tiles * kernels.tile_rows(codebook)
     found, sizes = _by_tiles(in_tile, at, count, tile if rung == 0 else max(tile // 8, 32))
     if numbers is not None:
         found = portable.nearest(found, m)
         found = found._replace(labels=take(numbers, found.labels))
     return *_shortlist(plan, found, len(book.centroids), m), sizes
+
+
+def roughly(plan: Plan, book: Dictionary, rows: Rows) -> tuple[Array, Array, Array]:
+    """Every row's shortlist [m, n] from the first product alone: labels, distances, and lower
+    bounds on those. Its tiles are large enough for a CPU's cores to share."""
+    at = jnp.arange(n := len(rows.weights), dtype=jnp.int32)
+    count, tiles = varying_like(jnp.int32(n), rows), 16 if on_cpu() else 1
+    labels, squares, sizes = _by_product(plan, book, rows, 0, False, at, count, tiles)
+    lower, _ = interval(plan, squares[:-1], sizes, book.rounding[0], len(book.origin))
+    return labels, jnp.sqrt(jnp.maximum(squares[:-1], 0)), lower
 
 
 def _by_differences(

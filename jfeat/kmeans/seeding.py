@@ -20,12 +20,16 @@ from jfeat.arrays import (
     unit,
     varying_like,
 )
+from jfeat.devices import cache_rows
 from jfeat.errors import require
 from jfeat.kernels import segments
-from jfeat.kmeans import assignment, objectives
-from jfeat.kmeans.objectives import Objective, canonical
+from jfeat.kmeans import assignment, objectives, search
+from jfeat.kmeans.objectives import Objective, canonical, squared_distances
 from jfeat.kmeans.plan import make_plan
+from jfeat.kmeans.queues import for_each, put
 from jfeat.kmeans.updating import weights_of
+
+FEWEST = 8  # candidates in a round
 
 
 @functools.partial(jax.jit, static_argnames=("k", "d"))
@@ -85,36 +89,53 @@ def plus_plus(
     """Greedy k-means++, in at most `rounds` rounds that each add several rows of `x`.
 
     A round draws candidates in proportion to what is still unexplained, and keeps those that
-    explain the most. `data_axis` is as in `from_rows`.
+    explain the most. One cheap product shows which rows those may be nearer to, and only these are
+    measured. `data_axis` is as in `from_rows`.
     """
     odds, n = _eligible(x, k, objective, weights, data_axis)
     keep = ceil_div(k, rounds)
-    candidates = min(max(2 * keep, 8), n)
-    points = x.astype(jnp.float32) if objective == "gain-shape" else canonical(x, objective)
+    candidates = min(max(2 * keep, FEWEST), n)
+    plan = make_plan(objective, n, 2 * k, x.shape[1], passes=1, kernel="portable")
+    plan = dataclasses.replace(
+        plan,
+        k=candidates,
+        ladder=plan.ladder or ("float32",),
+        shortlist=candidates if candidates <= FEWEST else FEWEST // 2,
+    )
+    origin = assignment.origin_of(x, objective, data_axis)
+    rows = search.prepare_rows(plan, origin, x, odds)
 
-    def draw(key: Array, odds: Array, count: int) -> Array:
-        return canonical(_draw(key, x, odds, count, data_axis), objective)
+    def at_stake(distances: Array) -> Array:
+        return jnp.where(odds > 0, odds * objectives.loss_at(distances, rows.gain, objective), 0)
 
-    def nearest(seeds: Array) -> tuple[Array, Array]:
-        labels = jnp.zeros(len(x), jnp.int32)
-        if len(seeds) > 1:
-            plan = make_plan(objective, n, *seeds.shape, passes=1)
-            plan = dataclasses.replace(plan, ladder=plan.ladder[-1:])  # rows meet few seeds
-            labels = assignment.label(plan, assignment.dictionary(plan, seeds), x, odds)[1][0]
-        return labels, objectives.losses(points, take(seeds, labels), objective)
+    def add(distances: Array, key: Array) -> tuple[Array, Array]:
+        wanted = at_stake(distances)
+        wanted = jnp.where(pmax(wanted.max(), data_axis) > 0, wanted, odds)
+        drawn = canonical(_draw(key, x, wanted, candidates, data_axis), objective)
+        labels, near, lower = search.roughly(plan, search.prepare(plan, drawn, origin), rows)
 
-    def add(loss: Array, key: Array) -> tuple[Array, Array]:
-        wanted = odds * loss
-        drawn = draw(key, jnp.where(pmax(wanted.max(), data_axis) > 0, wanted, odds), candidates)
-        labels, left = nearest(drawn)
-        gains = odds * jnp.maximum(loss - left, 0)
+        def nearest(near: Array) -> tuple[Array, Array]:
+            least = functools.reduce(jnp.minimum, near)
+            return functools.reduce(jnp.maximum, jnp.where(near == least[None], labels, 0)), least
+
+        label, least = nearest(near)
+        gains = jnp.maximum(at_stake(distances) - at_stake(least), 0)
         (gain,) = segments.add(
-            [jnp.zeros((candidates, 1), jnp.float32)], labels, lambda at: [gains[at][..., None]]
+            [jnp.zeros((candidates, 1), jnp.float32)], label, lambda at: [gains[at][..., None]]
         )
-        chosen = drawn[lax.top_k(psum(gain[:, 0], data_axis), keep)[1]]
-        return jnp.minimum(loss, nearest(chosen)[1]), chosen
+        kept = lax.top_k(psum(gain[:, 0], data_axis), keep)[1]
+        is_kept = take(jnp.zeros(candidates, bool).at[kept].set(True), labels)
+        label, least = nearest(jnp.where(is_kept & (lower < distances[None]), near, jnp.inf))
+
+        def measure(at: Array, _: Array, distances: Array) -> Array:
+            found = squared_distances(rows.canonical(at), take(drawn, take(label, at)), objective)
+            return put(distances, at, jnp.minimum(jnp.sqrt(found), take(distances, at)))
+
+        nearer = (least < jnp.inf) & (odds > 0)
+        return for_each(measure, distances, nearer, cache_rows(x.shape[1]))[0], drawn[kept]
 
     keys = jax.random.split(same_key(key, data_axis), ceil_div(k - 1, keep) + 1)
-    first = draw(keys[0], odds, 1)
-    later = lax.scan(add, varying_like(nearest(first)[1], keys, odds), keys[1:])[1]
+    first = canonical(_draw(keys[0], x, odds, 1, data_axis), objective)
+    distances = jnp.sqrt(squared_distances(canonical(x, objective), first, objective))
+    later = lax.scan(add, varying_like(distances, keys, odds), keys[1:])[1]
     return jnp.concatenate([first, later.reshape(-1, x.shape[1])])[:k]
