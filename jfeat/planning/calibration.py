@@ -68,11 +68,13 @@ def _pass(mesh: Any, rates: Rates) -> tuple[float, float]:
     x = np.random.default_rng(0).standard_normal((n, d), np.float32)
     rows, clock = HostRows(mesh, [x] * mesh.size), [time.perf_counter()]
     start = x[:k] / np.linalg.norm(x[:k], axis=1, keepdims=True)
-    for _ in Passes(jax.random.key(0), rows, start, Learner("gain-shape"), 4).run(range(4), int):
+    passes, shares = Passes(jax.random.key(0), rows, start, Learner("gain-shape"), 4), []
+    for found in passes.run(range(4), int):
         clock.append(time.perf_counter())
-    seconds = float(np.median(np.diff(clock)[1:]))
+        shares.append(found.searched)
+    seconds, share = float(np.mean(np.diff(clock)[1:])), float(np.mean(shares[1:]))
     left = seconds - costs.summing(rates, k, d, mesh.size, 1)
-    return max(left / n - costs.row_seconds(rates, k, d, 1.0), 0), clock[1] - clock[0] - seconds
+    return max(left / n - costs.row_seconds(rates, k, d, share), 0), clock[1] - clock[0] - seconds
 
 
 def _images(mesh: Any) -> tuple[float, float]:
@@ -97,16 +99,17 @@ def calibrate() -> Rates:
     mesh, cpu = meshes.make_mesh(), devices.on_cpu()
     starting = min(time.time() - psutil.Process().create_time(), LONGEST_START)
     n, d, k = (2048, 512, 1024) if cpu else (8192,) * 3
-    int8, float32 = (
+    int8, bfloat16, float32 = (
         2 * n * d * k / _on_each(mesh, product, (n, d), (k, d), dtype=dtype)
-        for dtype in (jnp.int8, np.float32)
+        for dtype in (jnp.int8, jnp.bfloat16, np.float32)
     )
     values = 2**21 if cpu else 2**27
     stream = 8 * values / _on_each(mesh, jnp.negative, (values,), dtype=np.float32)
     kind = jax.local_devices()[0].device_kind
     source = f"a calibration on {mesh.size} x {kind} here"
     source += f", with links of {8e-9 * LINK:g} Gbit/s assumed" * (mesh.size == 1)
-    rates = Rates(source, devices.memory(), int8, float32, stream, *_link(mesh), is_cpu=cpu)
+    products = int8, bfloat16, float32
+    rates = Rates(source, devices.memory(), *products, stream, *_link(mesh), is_cpu=cpu)
     (row, compiling), (decoding, crop) = _pass(mesh, rates), _images(mesh)
     first, saving = hosts.on_first(_checkpoints)
     rates = rates._replace(starting=starting + first - saving, saving=saving)

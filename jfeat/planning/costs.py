@@ -14,7 +14,7 @@ from jfeat.planning.rates import Rates, all_reduce
 from jfeat.runs.settings import Sizes, layer_sizes
 from jfeat.training.features import batch_crops
 from jfeat.training.layers import CPU_CACHE_BYTES, moment_crops
-from jfeat.training.trainer import BOUNDS_A_SECOND
+from jfeat.training.trainer import SAVED_A_SECOND
 
 MEMBERS = 12  # in a typical group
 PASSES = 24  # times that a float32 value is read or written while it is normalised and whitened
@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 
 def searched(iteration: int) -> float:
     """The share of rows that meet all centroids in a pass, as seen on patches of photographs."""
-    return min(max(1.125 - 0.075 * iteration, 0.3), 1.0)
+    return min(1.9 / (iteration + 0.5), 1.0)
 
 
 def row_seconds(rates: Rates, k: float, m: int, share: float) -> float:
@@ -75,7 +75,7 @@ class _Run:
             f"{name} whitening",
             crops * (self.encoding + self._normalising(sizes)) + products / rates.float32,
             all_reduce(rates, 4 * d * d, size, 1, calls=4),
-            crops * self.cutting + 8 * d * sizes.m / rates.disk + 2 * rates.saving,
+            crops * self.cutting + 2 * rates.saving,
             rates.compiling * PROGRAMS["whitening"],
             self.held + 6 * 4 * d * d + self._working(layer, sizes),
         )
@@ -93,13 +93,13 @@ class _Run:
         spare = SPARE_BYTES / 2 if rates.is_cpu else rates.memory / 16
         beyond = max(1 - room / (2 * rows * m), 0)  # a CPU reads these back; others encode them
         times = 1 + (0 if rates.is_cpu else beyond * max(len(shares) - 1, 0))
-        crop = self.encoding + self._normalising(sizes) + 2 * positions * d * m / rates.float32
+        crop = self.encoding + self._normalising(sizes) + 2 * positions * d * m / rates.bfloat16
         spilled = rates.is_cpu * beyond * 2 * rows * m * len(shares) / rates.stream
-        batch = batch_crops(ceil_div(layer.crops, self.data), *sizes)[1] * positions
+        sample = 1.5 * layer.cells * positions * (layer.init != "gaussian")  # rows, for the start
         yield Stage(
             f"{name} encoding",
             times * crops * crop,
-            all_reduce(rates, batch * self.data * m, self.data, model) * (layer.init != "gaussian"),
+            all_reduce(rates, sample * m, self.data, model),
             times * crops * self.cutting + spilled,
             rates.compiling * PROGRAMS["encoding"],
         )
@@ -112,18 +112,18 @@ class _Run:
         compute = rows * row + len(shares) * COPIES * 8 * k * m / rates.stream
         exchanges = len(shares) * summing(rates, k, m, self.data, model)
         exchanges += all_reduce(rates, crossing, model, 1, calls=8 * tiles)
-        # Checkpoints are gathered from all shards, as often as the bounds' size allows.
+        # Checkpoints are gathered from all shards, as often as their size allows.
         remembered, cells = bounds * rows * self.data, 4 * layer.cells * m
-        allowed = BOUNDS_A_SECOND * (compute + exchanges) / max(remembered - BOUNDS_A_SECOND, 1)
-        saves = min(max(len(shares) - 1, 0), int(allowed))
+        waiting = max(remembered + cells - SAVED_A_SECOND, 1) / SAVED_A_SECOND  # seconds
+        saves = min(len(shares) + 1, int((compute + exchanges) / waiting))
         exchanges += all_reduce(rates, saves * remembered / 2, self.data, model)
-        exchanges += all_reduce(rates, (saves + 2) * cells / 2, model, 1)
+        exchanges += all_reduce(rates, (saves + 1) * cells / 2, model, 1)
         memory = 4 * m * max(COPIES * k, 2 * layer.cells) + bounds * rows
         yield Stage(
             f"{name} K-means",
             compute,
             exchanges,
-            (saves * remembered + (saves + 2) * cells) / rates.disk + (saves + 1) * rates.saving,
+            saves * ((remembered + cells) / rates.disk + rates.saving),
             rates.compiling * PROGRAMS["K-means"],
             self.held + memory + self._working(layer, sizes),
             min(room, 2 * rows * m) + min(spare, rows * m),
@@ -134,9 +134,8 @@ class _Run:
         steps = min(layer.seeds or k, k) * MEMBERS
         products = 2 * min(steps, 2 * k) * k * sizes.m / (self.data * self.model)
         crossing = all_reduce(rates, 4 * sizes.m * steps / self.data, self.model, 1, 8 * MEMBERS)
-        saving = 2 * 4 * layer.cells * sizes.m / rates.disk
         compiling = rates.compiling * PROGRAMS["grouping"]
-        return Stage(f"{name} grouping", products / rates.float32, crossing, saving, compiling)
+        return Stage(f"{name} grouping", products / rates.float32, crossing, 0, compiling)
 
     def stages(self, images: int) -> Iterator[Stage]:
         if self.rates.starting:
@@ -144,7 +143,7 @@ class _Run:
         if images:
             decoding = images / self.data / self.rates.decoding
             yield Stage("decoding", input=decoding + self.images / self.rates.disk)
-        pairs = zip(self.config.layers, layer_sizes(self.config), strict=True)
+        pairs, stored = zip(self.config.layers, layer_sizes(self.config), strict=True), 0
         for number, (layer, sizes) in enumerate(pairs, 1):
             name, k = f"layer {number}", layer.cells
             yield self.whitening(name, layer, sizes)
@@ -153,9 +152,11 @@ class _Run:
                 yield self.grouping(name, layer, sizes)
             if isinstance(layer.groups, int) and layer.activation != "triangle":
                 k = min(k, layer.groups * MEMBERS)  # only pooled cells are evaluated
-            products = 2 * min(sizes.d * k, sizes.m * (sizes.d + k)) / self.rates.float32
+            products = 2 * sizes.m * (sizes.d / self.rates.float32 + k / self.rates.bfloat16)
             pooling = 8 * k / self.rates.stream
             self.encoding += sizes.positions * (products + pooling) + self._normalising(sizes)
+            stored += 4 * sizes.m * (layer.cells + 2 * sizes.d)
+        yield Stage("model file", input=stored / self.rates.disk)
 
 
 def stages(config: Config, data: int, model: int, rates: Rates, images: int = 0) -> list[Stage]:

@@ -12,6 +12,7 @@ class Rates(NamedTuple):
     source: str  # where these figures come from
     memory: float  # bytes
     int8: float  # operations a second, in a product
+    bfloat16: float
     float32: float
     stream: float  # bytes a second, to and from memory
     link: float  # bytes a second that it sends to other nodes
@@ -36,7 +37,8 @@ def _published(
     source = f"the published figures of {name}, at {SUSTAINED:.0%} of each peak, with 8 in a node"
     peaks = (SUSTAINED * peak for peak in (1e12 * int8, 1e12 * float32, 1e12 * stream, 1e9 * link))
     int8, float32, stream, link = peaks
-    return Rates(source, 1e9 * gb, int8, float32, stream, link, 5e-6, 8, SUSTAINED * 1e9 * inner)
+    products = int8, int8 / 2, float32
+    return Rates(source, 1e9 * gb, *products, stream, link, 5e-6, 8, SUSTAINED * 1e9 * inner)
 
 
 PUBLISHED = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,16 @@ def _joiner(mesh: Mesh) -> Callable[[list[Batch]], Batch]:
     return meshes.spread(mesh, join, BY_DATA, BY_DATA)
 
 
+@functools.cache
+def _cutter(mesh: Mesh, length: int, positions: int) -> Callable[[Batch, Any], Batch]:
+    def crops_from(batch: Batch, first: Array) -> Batch:
+        by_crop = (a.reshape(-1, positions, *a.shape[1:]) for a in batch)
+        x, weights = (lax.dynamic_slice_in_dim(a, first, length) for a in by_crop)
+        return x, weights
+
+    return meshes.spread(mesh, crops_from, (BY_DATA, WHOLE), BY_DATA)
+
+
 def batch_crops(length: int, positions: int, d: int, m: int | None) -> tuple[int, int]:
     """How many of its `length` crops a shard encodes at once, and how many make a batch.
 
@@ -136,10 +147,14 @@ class Features(Rows):
         each = min(ceil_div(2 * count, self.total), self.positions)
         start = rng.integers(self.positions)
         found: list[np.ndarray] = []
-        for index in range(self.batches):
-            x, weights = meshes.to_host(self.mesh, self.batch(index))
-            x, weights = x.reshape(-1, self.positions, self.d), weights.reshape(-1, self.positions)
-            x, weights = self.crops.in_order(index * self._step, self._step, x, weights)
+        # Every host gets what is gathered, so that is only about as much as is wanted.
+        size = min(ceil_div(count + count // 4, each * self.mesh.shape[DATA]), self._step)
+        for index, first in itertools.product(range(self.batches), range(0, self._step, size)):
+            length = min(size, self._step - first)
+            part = _cutter(self.mesh, length, self.positions)(self.batch(index), np.int32(first))
+            x, weights = self.crops.in_order(
+                index * self._step + first, length, *meshes.to_host(self.mesh, part)
+            )
             crop = np.arange(len(x))[:, None]
             at = (start + crop + np.arange(each)) % self.positions
             start += len(x)

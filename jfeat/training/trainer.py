@@ -25,9 +25,9 @@ from jfeat.training.layers import fit_layer
 
 log = logging.getLogger("jfeat")
 
-# Rows' bounds are saved with the filters, but no more of them than this for each second of work.
-# That keeps checkpoints to a few percent of the time, and always allows a small one.
-BOUNDS_A_SECOND = 2**23  # bytes
+# A checkpoint waits until there has been a second of work for each so many bytes of the layer being
+# learned. That keeps checkpoints to a few percent of the time, and always allows a small one.
+SAVED_A_SECOND = 2**23
 
 
 def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str, Any]]:
@@ -128,8 +128,10 @@ def train(
             if not run:
                 return
             below, partial = (state, None) if isinstance(state, Network) else (network, state)
-            size = sum(a.nbytes for a in jax.tree.leaves(partial and partial.memory))
-            due = size <= BOUNDS_A_SECOND * (1 + time.perf_counter() - saved)
+            size = sum(
+                getattr(a, "nbytes", 0) for a in jax.tree.leaves(partial or below.layers[-1])
+            )
+            due = size <= SAVED_A_SECOND * (1 + time.perf_counter() - saved)
             if not (hosts.on_first(lambda: due) or told_to_stop()):
                 return run.log(metrics)
             if partial:

@@ -30,7 +30,7 @@ def test_the_papers_search_takes_what_its_operations_do():
     (plan,) = plans(PAPER, 1)
     dense = 10 * 2 * 57e6 * 150_000 * 2048 / H100.int8
     search = next(stage for stage in plan.stages if stage.name == "layer 2 K-means")
-    assert 0.5 * dense < search.compute < dense
+    assert 0.4 * dense < search.compute < 0.7 * dense
     assert search.collectives == 0
 
 

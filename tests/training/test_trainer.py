@@ -96,12 +96,16 @@ def test_resuming_amid_skipped_rows(folder, tmp_path, monkeypatch, shortcuts):
     assert [line["searched"] for line in lines[0]] == [line["searched"] for line in lines[1]]
 
 
-def test_bounds_too_large_to_save_so_often_are_worked_out_again(
+def test_states_too_large_to_save_so_often_are_worked_out_again(
     folder, tmp_path, monkeypatch, shortcuts
 ):
-    monkeypatch.setattr(trainer, "BOUNDS_A_SECOND", 0)
+    def log(self, lines):
+        if lines[-1]["stage"] == "start":
+            patch.setattr(trainer, "SAVED_A_SECOND", 0)
+        return 1 / (lines[-1].get("iteration") != 2)
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Run, "log", lambda self, lines: 1 / (lines[-1].get("iteration") != 2))
+        patch.setattr(Run, "log", log)
         train(folder, SKIPPING, out=tmp_path)
     assert Run(tmp_path).restore()[1].iterations == 0
     assert_same(train(folder, SKIPPING, out=tmp_path), train(folder, SKIPPING))
