@@ -152,12 +152,14 @@ def select(
     method: Selection = "distinct",
     min_size: int = 2,
     overlap: float = 0.5,
+    merit: Array | None = None,
 ) -> Groups:
     """Choose `count` groups that have `min_size` members or more.
 
     "distinct" goes from the largest down, and skips a group that shares more than `overlap`
     of its members with one already kept. "random" is the paper's: a random subset of the
     `4 * count` largest. If too few qualify, single filters fill up, unused ones first.
+    Groups of one size come in order of their `merit` [groups], or else at random.
     """
     require(
         method in ("distinct", "random"), f"method is {method!r}; choose 'distinct' or 'random'"
@@ -166,6 +168,8 @@ def select(
     require(1 <= count <= k, f"{count} groups of {k} filters cannot work; choose 1 to {k}")
     sizes, keys = groups.sizes, jax.random.split(key, 3)
     order = jax.random.permutation(keys[0], jnp.arange(seeds, dtype=jnp.int32))
+    if merit is not None:
+        order = order[jnp.argsort(-merit[order], stable=True)]
     order = order[jnp.argsort(-sizes[order], stable=True)]
     if method == "random":
         order = jax.random.permutation(keys[1], order[: 4 * count])

@@ -130,3 +130,11 @@ def test_groups_are_the_same_when_jax_is_in_64_bit_mode():
     plain = members()
     with jax.enable_x64(True):
         np.testing.assert_equal(members(), plain)
+
+
+def test_merit_decides_between_overlapping_groups_of_one_size():
+    members = np.array([[0, 1, 2, -1], [0, 1, 3, -1], [4, 5, 6, 7]], np.int32)
+    groups = grouping.Groups(members, np.zeros(3, bool), 8)
+    for best in (0, 1):
+        found = grouping.select(KEY, groups, 2, merit=np.eye(3)[best])
+        np.testing.assert_array_equal(found.members, members[[2, best]])

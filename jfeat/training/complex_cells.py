@@ -87,6 +87,13 @@ def grow_whole(
     return grouping.Groups(members, np.zeros(len(seeds), bool), k)
 
 
+def _tightness(filters: np.ndarray, groups: grouping.Groups) -> np.ndarray:
+    """Each group's mean cosine between members, whatever their signs."""
+    members = (filters[row[row >= 0][:64]] for row in np.asarray(groups.members))
+    units = (own / np.linalg.norm(own, axis=1, keepdims=True).clip(1e-37) for own in members)
+    return np.array([np.abs(own @ own.T).mean() for own in units], np.float32)
+
+
 def fit_groups(
     key: Array, mesh: Mesh, filters: np.ndarray, config: LayerConfig, name: str
 ) -> tuple[grouping.Groups, dict[str, Any]]:
@@ -102,7 +109,9 @@ def fit_groups(
     if config.groups == "all":
         groups = grouping.distinct(grown, min_size=config.min_members)
     else:
-        limits = {"min_size": config.min_members, "overlap": config.overlap}
+        limits: dict[str, Any] = {"min_size": config.min_members, "overlap": config.overlap}
+        # A group keeps out those that overlap it, and a loose one has often taken in strangers.
+        limits["merit"] = _tightness(filters, grown) if config.selection == "distinct" else None
         groups = grouping.select(
             select_key, grown, config.groups, method=config.selection, **limits
         )
