@@ -15,7 +15,7 @@ from jfeat.clustering import steps as compiled
 from jfeat.clustering.sweeps import sweep
 from jfeat.data.rows import Indexed, Rows
 from jfeat.kernels import Kernel, Precision
-from jfeat.kmeans import Info, Objective, search
+from jfeat.kmeans import Info, Objective, operands
 from jfeat.kmeans.bounds import Bounds, Memory
 from jfeat.kmeans.fitting import State, Tally
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE
@@ -109,7 +109,7 @@ class Passes:
                 )
             )
 
-    def _batch(self, index: int, x: Any, weights: Array) -> search.Rows:
+    def _batch(self, index: int, x: Any, weights: Array) -> operands.Rows:
         """The first batches keep what is worked out from them, as far as there is room."""
         prepared = self._prepared.get(index) or self._steps.prepare_rows(
             self._state.origin, x, weights
@@ -117,7 +117,7 @@ class Passes:
         size = sum(a.nbytes for a in jax.tree.leaves(prepared)) // self.rows.mesh.shape[DATA]
         if (index + 1) * size <= self.rows.spare_bytes:
             self._prepared[index] = prepared
-        return search.Rows(x, *prepared)
+        return operands.Rows(x, *prepared)
 
     def _tally(self, tick: Tick) -> Tally:
         steps, state = self._steps, self._state

@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jfeat.arrays import ceil_div, psum
-from jfeat.kmeans import assignment, fitting, search, updating
+from jfeat.kmeans import assignment, fitting, operands, updating
 from jfeat.kmeans.bounds import Bounds, Drift, unknown
 from jfeat.kmeans.fitting import State, Tally
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE
@@ -55,12 +55,14 @@ class Steps:
             )
 
         def prepare_rows(origin: Array, x: Any, weights: Array) -> tuple[Any, ...]:
-            return search.prepare_rows(plan, origin, x, weights)[1:]
+            return operands.prepare_rows(plan, origin, x, weights)[1:]
 
         def prepare(state: State) -> Any:
             return wrap(fitting.prepare(plan, state)._replace(centroids=None))  # type: ignore[arg-type]
 
-        def visit(state: State, book: Any, rows: search.Rows, bounds: Bounds, tally: Tally) -> Any:
+        def visit(
+            state: State, book: Any, rows: operands.Rows, bounds: Bounds, tally: Tally
+        ) -> Any:
             book = unwrap(book)._replace(centroids=state.centroids)
             bounds, tally = fitting.visit(plan, state, book, rows, bounds, unwrap(tally))
             return bounds, wrap(tally)
@@ -102,24 +104,23 @@ class Steps:
         self.plan, self._sample = plan, np.zeros((ORIGIN_SAMPLE, d), np.float32)
         self._compiled: set[Any] = set()
 
-    def lowered(self, x: Any, weights: Any, key: Any = None) -> Iterator[tuple[str, Any]]:
-        """The steps of a fit to batches like this one, by name."""
+    def _lowered(self, x: Any, weights: Any) -> Iterator[Any]:
+        """The steps of a fit to batches like this one."""
         begin = self.begin.lower(self._centroids, self._sample)
         state, no_tally = begin.out_info, self.no_tally.lower()
         prepare, unknown = self.prepare.lower(state), self.unknown.lower(weights)
         prepare_rows = self.prepare_rows.lower(state.origin, x, weights)
-        rows, tally = search.Rows(x, *prepare_rows.out_info), no_tally.out_info
-        yield from {"begin": begin, "prepare": prepare, "prepare_rows": prepare_rows}.items()
-        yield from {"no_tally": no_tally, "unknown": unknown}.items()
-        yield "visit", self.visit.lower(state, prepare.out_info, rows, unknown.out_info, tally)
-        yield "advance", self.advance.lower(key, np.int32(0), state, tally, np.float32(0))
+        rows, tally = operands.Rows(x, *prepare_rows.out_info), no_tally.out_info
+        yield from (begin, prepare, prepare_rows, no_tally, unknown)
+        yield self.visit.lower(state, prepare.out_info, rows, unknown.out_info, tally)
+        yield self.advance.lower(None, np.int32(0), state, tally, np.float32(0))
 
     def compile_ahead(self, x: Any, weights: Array) -> None:
         """Tracing and much of compiling use one core, so let them overlap, and a start too."""
         like = tuple(map(jax.typeof, jax.tree.leaves(x)))
         if like not in self._compiled:
             self._compiled.add(like)
-            for _, step in self.lowered(x, weights):
+            for step in self._lowered(x, weights):
                 threading.Thread(target=step.compile).start()
 
 

@@ -153,7 +153,8 @@ def nearest(found: Candidates, m: int, *, sort: bool = False) -> Candidates:
         keys = _floats(_packed(jnp.clip(found.squares, 1e-37, 2 * FAR), places, bits))
 
         def after(last: Array, _: None) -> tuple[Array, Array]:
-            least = jnp.where(keys > last[None], keys, 4 * FAR).min(axis=0)
+            later = jnp.where(keys > last[None], keys, 4 * FAR)
+            least = functools.reduce(jnp.minimum, later) if count <= FOLD else later.min(axis=0)
             return least, least
 
         order = _bits(lax.scan(after, jnp.zeros_like(keys[0]), length=m + 1)[1])

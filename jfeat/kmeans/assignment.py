@@ -23,11 +23,11 @@ from jfeat.arrays import (
 )
 from jfeat.devices import batch_rows, cache_rows
 from jfeat.errors import require
-from jfeat.kmeans import objectives, search
+from jfeat.kmeans import objectives, operands, search
 from jfeat.kmeans.bounds import unknown
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE, Objective, canonical
+from jfeat.kmeans.operands import Dictionary, Rows
 from jfeat.kmeans.plan import Plan, make_plan
-from jfeat.kmeans.search import Dictionary, Rows
 
 
 class Assignment(NamedTuple):
@@ -46,12 +46,12 @@ def origin_of(points: Array, objective: Objective, axis: str | None) -> Array:
 def dictionary(plan: Plan, centroids: Array) -> Dictionary:
     """Canonical centroids, ready for `label`."""
     centroids = lax.stop_gradient(centroids)
-    return search.prepare(plan, centroids, origin_of(centroids, plan.objective, plan.model_axis))
+    return operands.prepare(plan, centroids, origin_of(centroids, plan.objective, plan.model_axis))
 
 
 def label(plan: Plan, book: Dictionary, x: Array, weights: Array) -> tuple[Rows, Array]:
     """The rows made ready, and their nearest centroids [plan.ranks, n]."""
-    rows = search.prepare_rows(plan, book.origin, *lax.stop_gradient((x, weights)))
+    rows = operands.prepare_rows(plan, book.origin, *lax.stop_gradient((x, weights)))
     return rows, search.search(plan, book, rows, unknown(plan, weights))[0].labels[: plan.ranks]
 
 

@@ -25,11 +25,11 @@ from jfeat.arrays import (
 from jfeat.devices import cache_rows
 from jfeat.errors import require
 from jfeat.kernels import Kernel, Precision
-from jfeat.kmeans import assignment, search, sums, updating
+from jfeat.kmeans import assignment, operands, search, sums, updating
 from jfeat.kmeans.bounds import Bounds, Drift, drift_between, loosen, still, unknown
 from jfeat.kmeans.objectives import Objective, canonical, check_shapes
+from jfeat.kmeans.operands import Dictionary, Rows
 from jfeat.kmeans.plan import Plan, make_plan
-from jfeat.kmeans.search import Dictionary, Rows
 from jfeat.kmeans.sums import Statistics
 from jfeat.kmeans.updating import Info
 
@@ -67,7 +67,7 @@ def no_tally(plan: Plan, k: int, d: int) -> Tally:
 
 
 def prepare(plan: Plan, state: State) -> Dictionary:
-    return search.prepare(plan, state.centroids, state.origin, state.drift.movers)
+    return operands.prepare(plan, state.centroids, state.origin, state.drift.movers)
 
 
 def visit(
@@ -118,7 +118,7 @@ def advance(
     moves then, and the next pass only adds that cell up again. Without a key, empty cells stay.
     """
     old, objective, axis = state.centroids, plan.objective, plan.model_axis
-    change, handicap = psum(change, plan.data_axis), search.handicap_of(plan, old)
+    change, handicap = psum(change, plan.data_axis), operands.handicap_of(plan, old)
     total, peaks, counts = _totals(state.kept, change), state.peaks, jnp.bool_(True)
     if state.kept is not None:
         peaks = jnp.where(total.counts[None] == 0, 0, jnp.maximum(peaks, _sizes(total)))
@@ -162,7 +162,7 @@ def iterate(
     """`lloyd` by a given plan. Also returns `Tally.searched` for each iteration."""
     centroids, key = canonical(centroids, plan.objective), same_key(key, plan.data_axis)
     state = begin(plan, centroids, assignment.origin_of(x, plan.objective, plan.data_axis))
-    rows = search.prepare_rows(plan, state.origin, x, weights)
+    rows = operands.prepare_rows(plan, state.origin, x, weights)
 
     def one_pass(carry: tuple) -> tuple:
         number, state, bounds, history = carry

@@ -15,6 +15,7 @@ SHORTLIST = (
 )
 FEW_RANKS = 4  # beyond which neighbouring ranks are too close for lanes or low precisions
 MOVERS = 16  # the centroids that moved most are one in this many
+GLANCED = 4  # nearest movers, among which a row looks for one that it has not listed
 # Operations in a pass, below which bounds and low precisions cost more to compile than they save.
 # Below a hundredth of this, so does any product.
 WORTHWHILE = 2**30

@@ -17,99 +17,22 @@ from jfeat import kernels
 from jfeat.arrays import (
     ceil_div,
     gather,
-    inverse_norm,
-    map_tiles,
     own_rows,
     pmax,
     power_of_two,
     psum,
-    shard_start,
     take,
     varying_like,
 )
 from jfeat.devices import cache_rows, on_cpu, tile_values
-from jfeat.kernels import FAR, Candidates, Codebook, Quantized, portable
-from jfeat.kmeans.bounds import Bounds, interval, rounding_of
+from jfeat.kernels import FAR, Candidates, portable
+from jfeat.kmeans.bounds import Bounds, interval
 from jfeat.kmeans.objectives import squared_distances
-from jfeat.kmeans.plan import Plan
+from jfeat.kmeans.operands import Dictionary, Rows
+from jfeat.kmeans.plan import GLANCED, Plan
 from jfeat.kmeans.queues import cut, for_each, for_tiles, put
 
-GLANCED = 4  # nearest movers, among which a row looks for one that it has not listed
 TIE = 2.5e-4  # in training, an unlisted centroid may be nearer by this share; duplicates then stop
-
-
-class Rows(NamedTuple):
-    """Rows, with what is worked out from them once."""
-
-    x: Any  # [n, d], of any type; it is only ever read through `take`
-    weights: Array  # [n]; 0 for a row that has no direction but needs one
-    gain: Array | None  # [n]: makes a row canonical
-    quantized: Quantized | None  # about the origin, for the first rung if that is below float32
-
-    def raw(self, at: Array) -> Array:
-        return take(self.x, at).astype(jnp.float32)
-
-    def canonical(self, at: Array) -> Array:
-        return self.raw(at) if self.gain is None else self.raw(at) * take(self.gain, at)[:, None]
-
-
-def prepare_rows(plan: Plan, origin: Array, x: Any, weights: Array) -> Rows:
-    def in_tile(at: Array) -> tuple[Array | None, Quantized | None]:
-        points, gain = take(x, at).astype(jnp.float32), None
-        if plan.objective != "euclidean":
-            gain = inverse_norm(points)
-            points = points * gain[:, None]
-        if len(plan.ladder) <= 1:
-            return gain, None
-        return gain, kernels.quantize(points - origin[None], plan.ladder[0])
-
-    every = jnp.arange(len(weights), dtype=jnp.int32)
-    gain, quantized = map_tiles(in_tile, every, cache_rows(len(origin)))
-    return Rows(x, weights if gain is None else jnp.where(gain == 0, 0, weights), gain, quantized)
-
-
-class Dictionary(NamedTuple):
-    """One model shard's centroids, ready to meet any number of rows."""
-
-    centroids: Array  # [k, d], canonical
-    handicap: Array  # [k], added to squared distances: 1 for a zero direction, `FAR` for padding
-    origin: Array  # [d]
-    books: tuple[Codebook, ...]  # one for each of `plan.ladder`
-    rounding: Array  # [len(plan.ladder) + 1, 2, 2]; see `rounding_of`
-    movers: tuple[Array, Codebook] | None  # their numbers, and their part of the first book
-
-
-def handicap_of(plan: Plan, centroids: Array) -> Array:
-    k = len(centroids)
-    blank = (jnp.sum(centroids * centroids, axis=1) == 0) & (plan.objective != "euclidean")
-    real = jnp.arange(k) + shard_start(k, plan.model_axis) < plan.k
-    return jnp.where(real, blank.astype(jnp.float32), FAR)
-
-
-def prepare(plan: Plan, centroids: Array, origin: Array, movers: Array | None = None) -> Dictionary:
-    handicap = handicap_of(plan, centroids)
-
-    def in_tile(tile: tuple[Array, Array]) -> list[Quantized]:
-        points = jnp.where(tile[1][:, None] < FAR, tile[0] - origin[None], 0)
-        return [kernels.quantize(points, precision) for precision in plan.ladder]
-
-    quantized = map_tiles(in_tile, (centroids, handicap), cache_rows(len(origin)))
-    rounding = [rounding_of(each, plan.model_axis) for each in quantized[:-1]]
-    rounding += [jnp.zeros((2, 2), jnp.float32)] * 2
-    quantized = [each.handicapped(handicap) for each in quantized]
-
-    def book(points: Quantized, lanes: int) -> Codebook:
-        kernel = "portable" if points.codes.dtype == jnp.float32 else plan.kernel
-        either_sign = plan.objective == "gain-shape"
-        return kernels.arrange(points, either_sign=either_sign, lanes=lanes, kernel=kernel)
-
-    glance = None
-    if plan.movers and movers is not None:
-        glance = movers, book(jax.tree.map(lambda a: take(a, movers), quantized[0]), 8 * GLANCED)
-    # Few rows get as far as float32 behind another product, so there every centroid has a lane.
-    lanes = [plan.lanes] * max(len(quantized) - 1, 1) + [len(centroids)]
-    books = tuple(map(book, quantized, lanes))
-    return Dictionary(centroids, handicap, origin, books, jnp.stack(rounding), glance)
 
 
 class _Found(NamedTuple):
@@ -251,7 +174,7 @@ def _rescore(plan: Plan, book: Dictionary, rows: Rows, at: Array, found: _Found)
         return put(distances, pairs, jnp.sqrt(psum(squares, plan.model_axis)))
 
     tile = min(cache_rows(book.centroids.shape[1]), len(at))
-    by_row = wanted.T.ravel()  # so that a row is fetched from memory once
+    by_row = lax.optimization_barrier(wanted).T.ravel()  # a row is fetched from memory once
     upper = for_each(measure, upper.ravel(), by_row, tile)[0].reshape(upper.shape)
     lower = jnp.where(wanted, upper, lower)
     if plan.ranks > 1:

@@ -11,9 +11,9 @@ from jfeat.arrays import own_rows, take, varying_like
 from jfeat.devices import cache_rows, on_cpu
 from jfeat.kernels import segments
 from jfeat.kmeans.objectives import Objective, losses
+from jfeat.kmeans.operands import Dictionary, Rows
 from jfeat.kmeans.plan import Plan
 from jfeat.kmeans.queues import for_each
-from jfeat.kmeans.search import Dictionary, Rows
 
 
 class Statistics(NamedTuple):

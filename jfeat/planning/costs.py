@@ -8,8 +8,7 @@ from jfeat import devices
 from jfeat.arrays import ceil_div
 from jfeat.config import Config, LayerConfig
 from jfeat.data.rows import SPARE_BYTES
-from jfeat.kmeans.plan import MOVERS, longest_shortlist
-from jfeat.kmeans.search import GLANCED
+from jfeat.kmeans.plan import GLANCED, MOVERS, longest_shortlist
 from jfeat.planning.rates import Rates, all_reduce
 from jfeat.runs.settings import Sizes, layer_sizes
 from jfeat.training.features import batch_crops

@@ -14,7 +14,7 @@ from jfeat.arrays import ceil_div, round_up
 from jfeat.clustering.passes import REMEMBERING
 from jfeat.clustering.steps import Steps, plan_on
 from jfeat.config import PAPER
-from jfeat.kmeans.search import Rows
+from jfeat.kmeans.operands import Rows
 from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, make_mesh
 from jfeat.runs.settings import layer_sizes
 from jfeat.training.features import batch_crops

@@ -9,11 +9,12 @@ import pytest
 import safetensors.numpy
 
 import jfeat
-from jfeat import InputError
+from jfeat import InputError, whitening
 from jfeat.config import PAPER
 from jfeat.runs import model_file
 from jfeat.runs.folder import Run
 from jfeat.training import trainer
+from jfeat.training.features import rounded
 
 import reference
 import support
@@ -237,3 +238,15 @@ def test_sources_and_runs_in_an_object_store(folder, run, monkeypatch, bucket):
     crops = jfeat.Crops("gs://bucket/loose/")
     assert str(crops.account) == "40 images; 1 file not used (.cr2)"
     assert crops.checksum == jfeat.Crops(folder).checksum
+
+
+@pytest.mark.parametrize(("eps", "kind"), [(0.1, "bfloat16"), (1e-6, "float32")])
+def test_training_rounds_only_products_that_bear_it(eps, kind):
+
+    x = support.normal(2000, 16) * np.float32(0.5) ** np.arange(16, dtype=np.float32)
+    x = x @ np.linalg.qr(support.normal(16, 16, seed=1))[0]
+    exact = whitening.fit(whitening.moments(x), eps=eps)
+    quick = rounded(jfeat.Network(), exact)[1]
+    assert quick.matrix.dtype.name == kind
+    expected = (x - np.asarray(exact.mean, np.float64)) @ np.asarray(exact.matrix, np.float64)
+    assert np.linalg.norm(whitening.apply(quick, x) - expected) < 0.01 * np.linalg.norm(expected)
