@@ -1,4 +1,5 @@
-"""The default start against scikit-learn's: inertia after ten passes, and what the start costs.
+"""The default start against scikit-learn's: inertia after ten passes, and what small calls and
+the start cost.
 
 python experiments/benchmarks/starts.py [NPY...] [--seeds 5]
 """
@@ -35,11 +36,23 @@ def inertia(centroids: Any, x: np.ndarray) -> float:
     return -np.asarray(found.scores, np.float64).sum()
 
 
+def small_calls() -> None:
+    x = np.random.default_rng(0).standard_normal((1000, 64), np.float32)
+
+    def call() -> None:
+        fit = jfeat.fit_kmeans(jax.random.key(0), x, 10, objective="euclidean")
+        np.asarray(jfeat.kmeans.assign(fit.centroids, x, objective="euclidean").labels)
+
+    first, *later = timeit.repeat(call, number=1, repeat=21)
+    print(f"a small fit and assign: {first:.1f} s at first, then {1e3 * np.median(later):.0f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*")
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
+    small_calls()
     for name, (x, k) in problems(args.files).items():
         x, found = np.array(x, np.float32), []
         for seed in range(args.seeds * (20 if len(x) < 10_000 else 1)):  # few rows, much chance
