@@ -24,6 +24,7 @@ from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import BY_BOTH, BY_DATA, DATA, MODEL, WHOLE
 from jfeat.training.spill import Spill
 
+WORTH_ROUNDING = 2**26  # values in all rows, below which bfloat16 would save under a second
 AMPLIFIED = 10  # the largest gain of a whitener at which bfloat16 adds about 1% of noise
 
 
@@ -114,7 +115,8 @@ class Features(Rows):
     ) -> None:
         self.crops, self.total, mesh = crops, total, crops.mesh
         self.positions, d = input_shape(below, field)
-        below, whitener = rounded(*meshes.to_host(mesh, (below, whitener)))
+        if total * self.positions * d >= WORTH_ROUNDING:
+            below, whitener = rounded(*meshes.to_host(mesh, (below, whitener)))
         self._given = meshes.replicate(mesh, (below, field, whitener))
         m = whitener and whitener.matrix.shape[1]
         self._piece, self._step = batch_crops(crops.length(total), self.positions, d, m)

@@ -13,8 +13,7 @@ from jfeat import InputError, whitening
 from jfeat.config import PAPER
 from jfeat.runs import model_file
 from jfeat.runs.folder import Run
-from jfeat.training import trainer
-from jfeat.training.features import rounded
+from jfeat.training import features, trainer
 
 import reference
 import support
@@ -246,7 +245,17 @@ def test_training_rounds_only_products_that_bear_it(eps, kind):
     x = support.normal(2000, 16) * np.float32(0.5) ** np.arange(16, dtype=np.float32)
     x = x @ np.linalg.qr(support.normal(16, 16, seed=1))[0]
     exact = whitening.fit(whitening.moments(x), eps=eps)
-    quick = rounded(jfeat.Network(), exact)[1]
+    quick = features.rounded(jfeat.Network(), exact)[1]
     assert quick.matrix.dtype.name == kind
     expected = (x - np.asarray(exact.mean, np.float64)) @ np.asarray(exact.matrix, np.float64)
     assert np.linalg.norm(whitening.apply(quick, x) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_rows_from_rounded_products_stay_within_a_percent(folder, run, monkeypatch):
+    network, crops = jfeat.load(run), jfeat.Crops(folder, mesh="1x1")
+    top, found = network.layers[1], []
+    for least in (0, np.inf):
+        monkeypatch.setattr(features, "WORTH_ROUNDING", least)
+        rows = features.Features(crops, network.lowest(1), top.field, 500, top.whitener)
+        found.append(np.asarray(rows.batch(0)[0][:500], np.float32))
+    assert 0 < np.linalg.norm(found[0] - found[1]) < 0.01 * np.linalg.norm(found[1])
