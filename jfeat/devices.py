@@ -21,6 +21,22 @@ def on_cpu() -> bool:
     return _assumed.get() is None and jax.default_backend() == "cpu"
 
 
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether the devices multiply in it. On a CPU that does not, float32 is twice as fast."""
+    described = Path("/proc/cpuinfo")
+    on_host = jax.default_backend() == "cpu"
+    return not on_host or (described.exists() and "bf16" in described.read_text())
+
+
+@functools.cache
+def cores() -> int:
+    """Those that this process may use."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
 def host_memory(
     groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
 ) -> int:

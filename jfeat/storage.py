@@ -74,9 +74,19 @@ def sync(path: PathLike) -> None:
         os.close(descriptor)
 
 
+def draft_of(path: PathLike) -> Path:
+    return Path(path).with_name(f".{Path(path).name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def drafts_of(path: PathLike) -> Path:
+    """A pattern that every `draft_of` matches."""
+    place = Path(glob.escape(os.fspath(path)))
+    return place.with_name(f".{place.name}.{'[0-9a-f]' * 8}.partial")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A local name to write to, which becomes `path` only if the block succeeds."""
+    """An empty local file to write to, which becomes `path` only if the block succeeds."""
     if is_remote(path):  # an object appears only once its upload is complete
         store, inner = store_of(path)
         with tempfile.NamedTemporaryFile(dir=cache.folder()) as copy:
@@ -85,8 +95,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
         return
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft = draft_of(path)
     try:
+        draft.touch()
         yield draft
         sync(draft)
         draft.replace(path)
@@ -97,10 +108,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def remove_drafts(path: PathLike) -> None:
     """Remove what killed processes left of a file. Only its one writer may."""
-    place = Path(path)
-    drafts = place.parent.glob(f".{glob.escape(place.name)}.{'[0-9a-f]' * 8}.partial")
-    for draft in () if is_remote(path) else drafts:
-        draft.unlink(missing_ok=True)
+    for draft in () if is_remote(path) else glob.glob(str(drafts_of(path))):
+        Path(draft).unlink(missing_ok=True)
 
 
 def write(path: PathLike, data: bytes | str) -> None:

@@ -129,10 +129,10 @@ class Cluster(contextlib.ExitStack):
             for i, host in enumerate(self.hosts[:count])
         ]
 
-    def served(self) -> list[int]:
-        """The bytes that the store has sent to each host."""
+    def served(self, way: str = "tx") -> list[int]:
+        """The bytes that the store has sent to each host; with "rx", received from it."""
         links = {own["ifname"]: own for own in json.loads(ip(f"-n {self.hub} -j -s link"))}
-        return [links[f"store{i}"]["stats64"]["tx"]["bytes"] for i in range(len(self.hosts))]
+        return [links[f"store{i}"]["stats64"][way]["bytes"] for i in range(len(self.hosts))]
 
     def link(self, host: int, state: str) -> None:
         """Take a host "down" from both networks, or bring it "up"."""

@@ -130,6 +130,23 @@ def write_patches(path):
     return path
 
 
+# All processes save a model of 27 MB in a folder, and print how many bytes they wrote.
+LARGE_MODEL = """
+import sys, jax, jfeat, numpy as np, psutil
+from jfeat import network, whitening
+from jfeat.runs import model_file
+jfeat.start_hosts()
+eye, filters = np.eye(64, dtype="f"), np.random.default_rng(0).random((105_001, 64), "f")
+parts = network.Field(8, 8, 1.0), whitening.Whitener(eye[0], eye, eye), filters
+net = jfeat.Network().stack(network.make_layer(*parts, activation="abs"))
+before = psutil.Process().io_counters().write_chars
+model_file.save_together(net, sys.argv[1])
+sys.stdout.write(f"wrote {psutil.Process().io_counters().write_chars - before} ")
+if jax.process_index() == 0:
+    jfeat.save(net, "alone.safetensors")
+"""
+
+
 def start(*command, **env):
     """A child process on the CPU, so that several can run at once."""
     # They compile for longer than they run.

@@ -140,6 +140,26 @@ def test_after_a_fault_amid_a_checkpoint_all_exit_and_fewer_hosts_finish(cluster
     assert len(jfeat.load(cluster.home / f"{fault}-run").layers) == 2
 
 
+def test_each_host_sends_its_share_of_a_large_model(cluster):
+    cluster.client("s3.pipe('lab/large/.model.safetensors.0123abcd.partial', b'of a killed job')")
+    before = np.array(cluster.served("rx"))
+    for process in cluster.job(3, sys.executable, "-c", support.LARGE_MODEL, "s3://lab/large"):
+        finish(process)
+    sent = cluster.served("rx") - before
+    cluster.client("s3.get('lab/large/', 'large', recursive=True)")
+    (file,) = (cluster.home / "large").iterdir()
+    assert np.allclose(sent / file.stat().st_size, 1 / 3, atol=0.03)
+    assert file.read_bytes() == (cluster.disk(0) / "alone.safetensors").read_bytes()
+
+
+def test_without_a_shared_disk_the_first_host_writes_all_of_a_model(cluster):
+    for process in cluster.job(3, sys.executable, "-c", support.LARGE_MODEL, "own"):
+        finish(process)
+    files = [cluster.disk(0) / name for name in ("own/model.safetensors", "alone.safetensors")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+    assert not (cluster.disk(1) / "own").exists()
+
+
 LATE = """
 import os, time, jax, jfeat, numpy as np
 jfeat.start_hosts()

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
 import argparse
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -42,8 +43,9 @@ def main() -> None:
     commands: dict[str, Any] = {f.__name__: f for f in (*every, sweep, compare, plan)}
     if given.config and sys.argv[1] in ("train", "plan"):
         commands[sys.argv[1]] = _with_defaults(commands[sys.argv[1]], given.config)
-    tyro.extras.subcommand_cli_from_dict(
-        commands,
-        prog="jfeat",
-        description="Unsupervised feature learning with K-means and single-link grouping.",
-    )
+    with contextlib.suppress(BrokenPipeError):  # as from `jfeat train --help | head`
+        tyro.extras.subcommand_cli_from_dict(
+            commands,
+            prog="jfeat",
+            description="Unsupervised feature learning with K-means and single-link grouping.",
+        )

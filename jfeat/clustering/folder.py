@@ -14,6 +14,7 @@ from jfeat import outputs, storage
 from jfeat.data.npy import write_header
 from jfeat.errors import reading, require
 from jfeat.parallel import hosts, stopping
+from jfeat.parallel.files import file_on_first
 from jfeat.runs import checkpoints, model_file
 
 VERSION = 1  # of fit.json and of a fit's checkpoint
@@ -45,7 +46,7 @@ def replacing(out: Path, names: Sequence[str]) -> Iterator[Callable[..., None]]:
 
         def write(name: str, rows: np.ndarray, count: int | None = None) -> None:
             if name not in streams:
-                streams[name] = stack.enter_context(hosts.file_on_first(out / f"{name}.npy"))
+                streams[name] = stack.enter_context(file_on_first(out / f"{name}.npy"))
                 write_header(streams[name], rows.dtype, (count or len(rows), *rows.shape[1:]))
             streams[name].write(rows.tobytes())
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from jax.sharding import Mesh
 
 from jfeat.arrays import ceil_div, round_up
 from jfeat.data.rows import Rows
+from jfeat.devices import cores
 from jfeat.monitor import Tick
 from jfeat.parallel import mesh as meshes
 
@@ -39,11 +39,10 @@ def in_order(
     XLA's CPU back end gains little from more cores on tiles that fit a cache, but it runs
     separate calls side by side. With several devices, calls must keep their order.
     """
-    workers = min(len(items), os.cpu_count() or 1, 8)
-    if workers <= 1 or not threads or mesh.size > 1 or not meshes.is_cpu(mesh):
+    if len(items) <= 1 or not threads or mesh.size > 1 or not meshes.is_cpu(mesh) or cores() == 1:
         yield from map(work, items)
         return
-    yield from prefetched(work, items, workers)
+    yield from prefetched(work, items, min(len(items), cores(), 8))
 
 
 def sweep(

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from jax import Array
 from jfeat.clustering.sweeps import prefetched
 from jfeat.data import images
 from jfeat.data.sources import Manifest, list_images
+from jfeat.devices import cores
 from jfeat.errors import InputError, reason, require
 from jfeat.inference import boxes, cells, pyramid
 from jfeat.maps import feature_map
@@ -57,7 +57,7 @@ def decoded(
 
     items = ((offset + i, raw) for offset, job in manifest.jobs(numbers) for i, raw in job)
     with warnings.catch_warnings(action="ignore"):  # about metadata that is not used
-        yield from prefetched(decode, items, min(jax.local_device_count(), os.cpu_count() or 1))
+        yield from prefetched(decode, items, min(jax.local_device_count(), cores()))
 
 
 def _scanned(
@@ -93,7 +93,7 @@ def _scanned(
         return found
 
     jobs = zip(pyramid.layouts(pieces(), grid), itertools.cycle(placed))
-    workers = min(os.cpu_count() or 1, 8) if len(devices) == 1 else 2 * len(devices)
+    workers = min(cores(), 8) if len(devices) == 1 else 2 * len(devices)
     for picture, windows in itertools.chain.from_iterable(prefetched(scan, jobs, workers)):
         picture.found.append(windows)
         picture.left -= 1

@@ -21,6 +21,7 @@ from jfeat.monitor import Monitor
 from jfeat.network import Layer, Network, forward, input_shape, locate, whitened
 from jfeat.parallel import hosts
 from jfeat.parallel import mesh as meshes
+from jfeat.parallel.files import file_on_first
 from jfeat.parallel.mesh import BY_BOTH, BY_DATA, BY_MODEL, DATA, MODEL, WHOLE
 
 
@@ -110,7 +111,7 @@ def encode_to_file(
     with hosts.entered_on_first(outputs.claimed([out, names], manifest.specs)):
         geometry = Geometry(side, side, side, network.channels)
         decoded, usable = decode_all(manifest, geometry, monitor)
-        with monitor.stage("encoding", len(usable)) as tick, hosts.file_on_first(out) as file:
+        with monitor.stage("encoding", len(usable)) as tick, file_on_first(out) as file:
             for index, batch in enumerate(encoded(mesh, network, layer, decoded.pixels, usable)):
                 if index == 0:
                     write_header(file, np.float32, (len(usable), batch.shape[1]))

@@ -4,18 +4,17 @@ import collections
 import contextlib
 import faulthandler
 import functools
-import io
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jfeat import devices, storage
+from jfeat import devices
 from jfeat.errors import InputError, is_expected, require
 
 T = TypeVar("T")
@@ -172,17 +171,6 @@ def trade(parcels: np.ndarray) -> np.ndarray:
     return np.asarray(swap(sent).addressable_data(0))
 
 
-def open_together(path: storage.PathLike) -> IO[bytes]:
-    """A file that all processes read whole. Of an object in a store, each fetches a share."""
-    index, count = place()
-    if count == 1 or not storage.is_remote(path):
-        return storage.open_file(path)
-    store, inner = storage.store_of(path)
-    start, end = (store.size(inner) * part // count for part in (index, index + 1))
-    share = store.cat_file(inner, start=start, end=end) if start < end else b""
-    return io.BytesIO(b"".join(collect_bytes(share)))
-
-
 def agree(value: Any) -> bool:
     return all(other == value for other in collect(value))
 
@@ -219,11 +207,3 @@ def entered_on_first(context: contextlib.AbstractContextManager[T]) -> Iterator[
         held: list[T] = []
         on_first(lambda: held.append(stack.enter_context(context)))
         yield held[0] if held else None
-
-
-@contextlib.contextmanager
-def file_on_first(path: storage.PathLike) -> Iterator[IO[bytes]]:
-    """A file that appears once it is whole. What the other processes write is dropped."""
-    target = storage.replacing(path) if is_first() else contextlib.nullcontext(os.devnull)
-    with target as draft, open(draft, "wb") as file:
-        yield file

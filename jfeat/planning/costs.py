@@ -9,6 +9,7 @@ from jfeat.arrays import ceil_div
 from jfeat.config import Config, LayerConfig
 from jfeat.data.rows import SPARE_BYTES
 from jfeat.kmeans.plan import GLANCED, MOVERS, longest_shortlist
+from jfeat.parallel.files import writers
 from jfeat.planning.rates import Rates, all_reduce
 from jfeat.runs.settings import Sizes, layer_sizes
 from jfeat.training.features import batch_crops
@@ -61,6 +62,7 @@ class _Run:
         self.cutting = rates.crop + 4 * thumbnail / rates.stream
         self.images = images * thumbnail / data  # bytes on each device
         self.held = rates.resident + (self.images if self.images < rates.memory / 3 else 0)
+        self.rounded = max(rates.bfloat16, rates.float32)  # the rate of training's large products
         self.encoding = 0.0  # seconds for a crop to pass the layers so far
 
     def _normalising(self, sizes: Sizes) -> float:
@@ -92,7 +94,7 @@ class _Run:
         spare = SPARE_BYTES / 2 if rates.is_cpu else rates.memory / 16
         beyond = max(1 - room / (2 * rows * m), 0)  # a CPU reads these back; others encode them
         times = 1 + (0 if rates.is_cpu else beyond * max(len(shares) - 1, 0))
-        crop = self.encoding + self._normalising(sizes) + 2 * positions * d * m / rates.bfloat16
+        crop = self.encoding + self._normalising(sizes) + 2 * positions * d * m / self.rounded
         spilled = rates.is_cpu * beyond * 2 * rows * m * len(shares) / rates.stream
         sample = 1.5 * layer.cells * positions * (layer.init != "gaussian")  # rows, for the start
         yield Stage(
@@ -151,11 +153,12 @@ class _Run:
                 yield self.grouping(name, layer, sizes)
             if isinstance(layer.groups, int) and layer.activation != "triangle":
                 k = min(k, layer.groups * MEMBERS)  # only pooled cells are evaluated
-            products = 2 * sizes.m * (sizes.d / self.rates.float32 + k / self.rates.bfloat16)
+            products = 2 * sizes.m * (sizes.d / self.rates.float32 + k / self.rounded)
             pooling = 8 * k / self.rates.stream
             self.encoding += sizes.positions * (products + pooling) + self._normalising(sizes)
             stored += 4 * sizes.m * (layer.cells + 2 * sizes.d)
-        yield Stage("model file", input=stored / self.rates.disk)
+        nodes = ceil_div(self.data * self.model, self.rates.node)
+        yield Stage("model file", input=stored / writers(stored, nodes) / self.rates.disk)
 
 
 def stages(config: Config, data: int, model: int, rates: Rates, images: int = 0) -> list[Stage]:

@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     row: float = 0.0  # seconds for a row in a pass, beside its product and its values' way
     crop: float = 0.0  # seconds to cut a crop, beside its pixels' way
     decoding: float = 2000.0  # images a second
-    disk: float = 1e9  # bytes a second, for checkpoints
+    disk: float = 1e9  # bytes a second that a node writes
     compiling: float = 0.0  # seconds for the programs of one K-means
     starting: float = 0.0  # seconds for a process to import and to meet the others
     saving: float = 0.0  # seconds for a checkpoint, beside its bytes

@@ -16,7 +16,7 @@ from jfeat.errors import InputError, reason, require
 from jfeat.inference.encoding import decode_all
 from jfeat.monitor import Monitor
 from jfeat.network import Network
-from jfeat.parallel import hosts
+from jfeat.parallel.files import open_together
 
 FILL = 0.64  # of a positive image's short side that frames the object
 COPIES, MOST_ZOOM, MOST_SHIFT = 2, 1.25, 0.13
@@ -62,7 +62,7 @@ def checked(images: Any, labels: Any, split: Any, groups: Any = None) -> ProbeSe
 def load(path: str | os.PathLike[str]) -> ProbeSet:
     """An `.npz` file with the arrays `images`, `labels`, `split` and perhaps `groups`."""
     try:
-        with hosts.open_together(path) as opened, np.lib.npyio.NpzFile(opened) as file:
+        with open_together(path) as opened, np.lib.npyio.NpzFile(opened) as file:
             arrays = [file["images"], file["labels"], file["split"], file.get("groups")]
     except Exception as error:  # from the zip, a compressor or NumPy
         raise InputError(

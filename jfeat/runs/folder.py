@@ -1,4 +1,4 @@
-"""A run's folder: its settings, metrics, checkpoints and model. Only process 0 touches it."""
+"""A run's folder: its settings, metrics, checkpoints and model. Process 0 looks after it."""
 
 import contextlib
 import dataclasses
@@ -274,7 +274,7 @@ class Run:
         def write() -> None:
             self._still_owned()
             self._write_metrics(metrics)
-            model_file.save(network, self.path)
-            checkpoints.remove(self.path / CHECKPOINTS)
 
         hosts.on_first(write)
+        model_file.save_together(network, self.path)
+        hosts.on_first(lambda: checkpoints.remove(self.path / CHECKPOINTS))

@@ -15,7 +15,7 @@ from jfeat import outputs, patches, storage
 from jfeat.errors import InputError, reading, require
 from jfeat.grouping import Groups
 from jfeat.network import Field, Network, make_layer
-from jfeat.parallel import hosts
+from jfeat.parallel import files, hosts
 from jfeat.whitening import Whitener
 
 VERSION = 2  # a model that uses nothing new is still written as version 1
@@ -115,10 +115,25 @@ def pack(arrays: Arrays, description: dict[str, Any]) -> bytes:
     return safetensors.numpy.save(arrays, {"jfeat": json.dumps(description)})
 
 
+def _header(data: bytes) -> dict[str, Any]:
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+
+
+def pieces(arrays: Arrays, description: dict[str, Any]) -> files.Pieces:
+    """`pack` without a copy of the arrays: its header for empty ones, given their real sizes."""
+    header, end = _header(pack({name: a[:0] for name, a in arrays.items()}, description)), 0
+    ordered = {name: np.ascontiguousarray(arrays[name]) for name in header if name in arrays}
+    for name, a in ordered.items():
+        header[name] |= {"shape": a.shape, "data_offsets": (end, end + a.nbytes)}
+        end += a.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    values = (a.reshape(-1).view(np.uint8).data for a in ordered.values())
+    return [len(text).to_bytes(8, "little") + text, *values]
+
+
 def unpack(data: bytes) -> tuple[Arrays, dict[str, Any]]:
-    arrays = safetensors.numpy.load(data)
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return arrays, json.loads(header["__metadata__"]["jfeat"])
+    return safetensors.numpy.load(data), json.loads(_header(data)["__metadata__"]["jfeat"])
 
 
 def checksum(network: Network) -> str:
@@ -133,6 +148,12 @@ def _file(path: storage.PathLike) -> Any:
 def save(network: Network, path: storage.PathLike) -> None:
     """Write a network into a run folder, or to a `.safetensors` file."""
     outputs.write(_file(path), pack(*flatten(network)))
+
+
+def save_together(network: Network, path: storage.PathLike) -> None:
+    """`save`, by all processes of a job."""
+    hosts.on_first(lambda: outputs.check(_file(path)))
+    files.write_together(_file(path), pieces(*flatten(network)))
 
 
 def _read(path: storage.PathLike) -> bytes:

@@ -17,7 +17,7 @@ from jfeat.arrays import ceil_div, even_tile, map_tiles, pad_rows, round_up, sha
 from jfeat.clustering.sweeps import sweep
 from jfeat.data.crops import Crops, Draws, cut
 from jfeat.data.rows import Batch, Rows, Sample
-from jfeat.devices import batch_rows, on_cpu, tile_values
+from jfeat.devices import batch_rows, has_bfloat16, on_cpu, tile_values
 from jfeat.monitor import Tick
 from jfeat.network import Field, Network, input_shape
 from jfeat.parallel import mesh as meshes
@@ -115,7 +115,7 @@ class Features(Rows):
     ) -> None:
         self.crops, self.total, mesh = crops, total, crops.mesh
         self.positions, d = input_shape(below, field)
-        if total * self.positions * d >= WORTH_ROUNDING:
+        if total * self.positions * d >= WORTH_ROUNDING and has_bfloat16():
             below, whitener = rounded(*meshes.to_host(mesh, (below, whitener)))
         self._given = meshes.replicate(mesh, (below, field, whitener))
         m = whitener and whitener.matrix.shape[1]

@@ -1,6 +1,7 @@
 """jfeat replaces only what jfeat wrote, and a folder has one owner at a time."""
 
 import json
+import re
 import shutil
 import signal
 import sys
@@ -158,3 +159,13 @@ def test_a_damaged_compiled_program_is_made_again(tmp_path):
     entry.write_bytes(b"cut")
     assert finish(start(sys.executable, "-c", script, **env)) == ""
     assert entry.stat().st_size > 100
+
+
+def test_processes_that_share_a_disk_each_write_a_share_of_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    launcher = [sys.executable, support.ROOT / "launch/local.py", "-n", 2, "--", sys.executable]
+    output = support.finish(support.start(*launcher, "-c", support.LARGE_MODEL, "run"))
+    (file,) = (tmp_path / "run").iterdir()
+    assert file.read_bytes() == (tmp_path / "alone.safetensors").read_bytes()
+    written = [int(count) / file.stat().st_size for count in re.findall(r"wrote (\d+)", output)]
+    assert written == pytest.approx([0.5, 0.5], abs=0.02)

@@ -254,6 +254,7 @@ def test_training_rounds_only_products_that_bear_it(eps, kind):
 def test_rows_from_rounded_products_stay_within_a_percent(folder, run, monkeypatch):
     network, crops = jfeat.load(run), jfeat.Crops(folder, mesh="1x1")
     top, found = network.layers[1], []
+    monkeypatch.setattr(features, "has_bfloat16", lambda: True)
     for least in (0, np.inf):
         monkeypatch.setattr(features, "WORTH_ROUNDING", least)
         rows = features.Features(crops, network.lowest(1), top.field, 500, top.whitener)
