@@ -11,17 +11,23 @@ import jfeat
 
 import faces
 
-CONFIG = jfeat.Config(mirror=True).with_layer(
-    1,
-    crops=1_310_720,
-    cells=65_536,
-    components=256,
-    whiten_eps=3.0,
-    iterations=10,
-    tau_quantile=0.9,
-    delta=1.2,
-    groups="all",
-    seeds=None,
+CONFIG = (
+    jfeat.Config(mirror=True)
+    .with_layer(0, crops=32_768)
+    .with_layer(
+        1,
+        crops=1_310_720,
+        cells=65_536,
+        power=0.25,
+        norm_eps=1e-4,
+        components=256,
+        whiten_eps=3.0,
+        iterations=5,
+        groups="all",
+        seeds=None,
+        selection="nested",
+        max_members=6,
+    )
 )
 
 if __name__ == "__main__":

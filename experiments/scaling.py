@@ -38,6 +38,7 @@ from jfeat.planning.calibration import calibrate
 from jfeat.planning.ranking import shapes_of
 from jfeat.program import program
 from jfeat.report import pictures
+from jfeat.training.trainer import layer_key
 
 from scaling_plot import draw
 
@@ -88,7 +89,7 @@ def training(mesh: Any, weak: bool, sources: list[str], config: jfeat.Config) ->
 
         network = jfeat.Network(crop=config.crop, channels=config.channels)
         for number, layer in enumerate(config.layers, 1):
-            key = jax.random.fold_in(jax.random.key(config.seed), number)
+            key = layer_key(config, number)
             network = network.stack(jfeat.fit_layer(key, crops, layer, network, record=record))
         return stages
 

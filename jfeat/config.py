@@ -45,14 +45,17 @@ class LayerConfig:
     """The share of filters whose nearest neighbour is closer than the derived tau."""
     delta: float = 1.5
     """The largest diameter of a group."""
-    selection: Literal["distinct", "random"] = "distinct"
-    """The largest groups that differ, or the paper's random subset of the largest."""
+    selection: Literal["distinct", "random", "nested"] = "distinct"
+    """The largest groups that differ; the paper's random subset of the largest; or, for "all"
+    groups, also each as it was after every member joined."""
     overlap: float = 0.5
     """Distinct groups share at most this much of the smaller one's members."""
     min_members: int = 2
     """Smaller groups are not kept; single cells fill up if too few remain."""
     threshold: float = 0.25
     """What "relu" takes off a response."""
+    max_members: int | None = None
+    """A group stops growing at this size."""
 
     @property
     def objective(self) -> Literal["gain-shape", "euclidean"]:

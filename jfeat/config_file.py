@@ -12,7 +12,8 @@ from jfeat.config import FIRST_LAYER, SECOND_LAYER, Config, LayerConfig
 from jfeat.errors import InputError, reading, reason, require
 
 VERSION = 3  # of config.json; docs/model-format.md describes each
-_OPTIONAL = ("stride", "components", "groups", "seeds", "tau")  # TOML has no None, so "none" is it
+# TOML has no None, so for these "none" is it.
+_OPTIONAL = ("stride", "components", "groups", "seeds", "tau", "max_members")
 
 
 class Recipe(NamedTuple):

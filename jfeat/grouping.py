@@ -128,6 +128,20 @@ def trim(groups: Groups) -> Groups:
     return dataclasses.replace(groups, members=groups.members[:, : max(int(groups.sizes.max()), 1)])
 
 
+def nested(groups: Groups) -> Groups:
+    """Each group as it was after 1, 2, ... members had joined: `width` entries for each.
+
+    Links are shortest where filters are dense, so a rare pattern's group soon runs into common
+    ones, at a diameter that differs from group to group. One of these ends just before that.
+
+    >>> nested(Groups(jnp.array([[4, 2, 7]]), jnp.array([False]), 9)).members.tolist()
+    [[4, -1, -1], [4, 2, -1], [4, 2, 7]]
+    """
+    width = groups.members.shape[1]
+    members = jnp.where(jnp.tri(width, dtype=bool)[None], groups.members[:, None], -1)
+    return Groups(members.reshape(-1, width), jnp.zeros(members[..., 0].size, bool), groups.cells)
+
+
 def distinct(groups: Groups, *, min_size: int = 2) -> Groups:
     """Every set of `min_size` or more cells that some group holds, once, from the largest down.
 

@@ -26,8 +26,8 @@ from jfeat.report.probe_set import ProbeSet
 SHOWN = 5  # cells of each layer whose curves are kept
 POOLED = 3  # members that a complex cell needs to be chosen, if any has that many
 RANKED = 480  # cells of each layer whose scores on the choosing half are kept
-SCREENED = 2048  # cells that a first look at a part of the choosing half lets through
-SCREENING_POSITIVES = 1000  # in that part, at least
+# Cells that a look at a part of the choosing half lets through, and the positives in that part.
+SCREENS = ((16_384, 200), (2048, 1000))
 RESAMPLES = 200
 FLOOR = 0.96  # the share of negatives that stay below a detector's floor
 
@@ -93,16 +93,17 @@ def _score_all(
 def _screened(
     layer: Layer, seen: np.ndarray, labels: np.ndarray, members: np.ndarray, mesh: Mesh, tick: Any
 ) -> np.ndarray:
-    """`_score_all`, with -1 for the cells that a part of the patches shows to be far from best."""
-    every = int(labels.sum()) // SCREENING_POSITIVES
-    if len(members) <= 2 * SCREENED or every < 2:
-        return _score_all(layer, seen, labels, members, mesh, tick)
-    shuffled = np.random.default_rng(0).permutation(len(labels))
-    part = np.concatenate([shuffled[labels[shuffled] == kind][::every] for kind in (0, 1)])
-    rough = _score_all(layer, seen[part], labels[part], members, mesh, tick)
-    best = np.lexsort((-rough, (members >= 0).sum(axis=1) < POOLED))[:SCREENED]
+    """`_score_all`, with -1 for the cells that parts of the patches show to be far from best."""
+    shuffled, left = np.random.default_rng(0).permutation(len(labels)), np.arange(len(members))
+    for kept, positives in SCREENS:
+        every = int(labels.sum()) // positives
+        if len(left) > 2 * kept and every >= 2:
+            part = np.concatenate([shuffled[labels[shuffled] == kind][::every] for kind in (0, 1)])
+            rough = _score_all(layer, seen[part], labels[part], members[left], mesh, tick)
+            left = left[np.lexsort((-rough, (members[left] >= 0).sum(axis=1) < POOLED))[:kept]]
+            tick = lambda count: None  # noqa: E731
     scores = np.full(len(members), -1, np.float32)
-    scores[best] = _score_all(layer, seen, labels, members[best], mesh, lambda count: None)
+    scores[left] = _score_all(layer, seen, labels, members[left], mesh, tick)
     return scores
 
 
@@ -193,7 +194,7 @@ def probe(
         if sizes[best[0]] > 1:
             alone = responses_of(top, seen[1], members[best[0], : sizes[best[0]], None])
             found[0]["best_member"] = float(metrics.average_precision(alone, reporting).max())
-        ranked = np.argsort(-scores, kind="stable")[: min(RANKED, SCREENED)].tolist()
+        ranked = np.argsort(-scores, kind="stable")[: min(RANKED, np.sum(scores != -1))].tolist()
         ranking = [[cell, round(float(scores[cell]), 4)] for cell in ranked]
         result["layers"][name] = {"cells": len(members), "best": found, "ranking": ranking}
     return result

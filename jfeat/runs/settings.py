@@ -18,6 +18,7 @@ _AT_LEAST = {
         ("norm_eps", "whiten_eps", "iterations", "damping", "tau", "tau_quantile", "delta"), 0
     ),
     "threshold": 0,
+    "max_members": 1,
 }
 
 
@@ -79,8 +80,16 @@ def _check_values(layer: LayerConfig) -> None:
         f"groups is {layer.groups}; choose at most {layer.simple_cells}, the cells",
     )
     require(
-        layer.groups != "all" or layer.selection == "distinct",
-        'groups is "all", which needs the selection "distinct"; or give a count',
+        layer.groups != "all" or layer.selection != "random",
+        'groups is "all", which needs the selection "distinct" or "nested"; or give a count',
+    )
+    require(
+        layer.selection != "nested" or (layer.groups == "all" and layer.max_members),
+        'the selection "nested" keeps a group for each member; give groups "all" and max_members',
+    )
+    require(
+        layer.min_members <= (layer.max_members or layer.min_members),
+        f"max_members is {layer.max_members}; choose at least min_members, {layer.min_members}",
     )
 
 

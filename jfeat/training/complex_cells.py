@@ -54,12 +54,9 @@ def derive_tau(mesh: Mesh, filters: np.ndarray, quantile: float, signed: bool) -
     return float(np.quantile(distances, quantile))
 
 
-def neighbours(mesh: Mesh, filters: np.ndarray, signed: bool) -> grouping.Neighbours:
+def neighbours(mesh: Mesh, filters: np.ndarray, m: int, signed: bool) -> grouping.Neighbours:
     """`grouping.neighbours` on the mesh."""
-    filters, m = (
-        np.asarray(unit(jax.numpy.asarray(filters, np.float32))),
-        min(NEIGHBOURS, len(filters)),
-    )
+    filters = np.asarray(unit(jax.numpy.asarray(filters, np.float32)))
     objective: Objective = "spherical" if signed else "gain-shape"
     found = list(labelled(HostRows(mesh, [filters], None), filters, objective, m))
     lists = [
@@ -69,21 +66,31 @@ def neighbours(mesh: Mesh, filters: np.ndarray, signed: bool) -> grouping.Neighb
 
 
 def grow_whole(
-    mesh: Mesh, filters: np.ndarray, seeds: np.ndarray, tau: float, delta: float, signed: bool
+    mesh: Mesh,
+    filters: np.ndarray,
+    seeds: np.ndarray,
+    tau: float,
+    delta: float,
+    signed: bool,
+    most: int | None = None,
 ) -> grouping.Groups:
-    """`grouping.grow` on the mesh. A truncated group is grown again, wider and among all."""
+    """`grouping.grow` on the mesh, up to `most` members.
+
+    A group that is truncated before that is grown again, wider and among all.
+    """
     k, left = len(filters), np.arange(len(seeds))
+    most = min(most or k, k)
     listed = MEMBERS * len(seeds) >= k and len(seeds) * filters.size >= WORTHWHILE
-    near = neighbours(mesh, filters, signed) if listed else None
+    near = neighbours(mesh, filters, min(NEIGHBOURS, most + 1, k), signed) if listed else None
     members, width = np.full((len(seeds), 0), -1, np.int32), 256 if listed else 4096
     while len(left):
-        grow = _compiled(mesh, grouping.grow, k, signed=signed, width=min(k, width))
+        grow = _compiled(mesh, grouping.grow, k, signed=signed, width=min(most, width))
         found = _apply(mesh, grow, filters, seeds[left], tau=tau, delta=delta, near=near)
         found = grouping.trim(found)
         wider = max(found.members.shape[1] - members.shape[1], 0)
         members = np.pad(members, ((0, 0), (0, wider)), constant_values=-1)
         members[left, : found.members.shape[1]] = found.members
-        left, near, width = left[found.truncated], None, 8 * width
+        left, near, width = left[found.truncated & (found.sizes < most)], None, 8 * width
     return grouping.Groups(members, np.zeros(len(seeds), bool), k)
 
 
@@ -104,11 +111,13 @@ def fit_groups(
         tau = derive_tau(mesh, filters, config.tau_quantile, signed)
     seed_key, select_key = jax.random.split(key)
     seeds = host_rng(seed_key).permutation(k)[: config.seeds]
-    grown = grow_whole(mesh, filters, seeds, tau, config.delta, signed)
+    grown = grow_whole(mesh, filters, seeds, tau, config.delta, signed, config.max_members)
     assert config.groups is not None
     if config.groups == "all":
+        grown = grouping.nested(grown) if config.selection == "nested" else grown
         groups = grouping.distinct(grown, min_size=config.min_members)
     else:
+        assert config.selection != "nested"
         limits: dict[str, Any] = {"min_size": config.min_members, "overlap": config.overlap}
         # A group keeps out those that overlap it, and a loose one has often taken in strangers.
         limits["merit"] = _tightness(filters, grown) if config.selection == "distinct" else None

@@ -30,6 +30,11 @@ log = logging.getLogger("jfeat")
 SAVED_A_SECOND = 2**23
 
 
+def layer_key(config: Config, number: int) -> jax.Array:
+    """Layers count from 1; the crops have the key before."""
+    return jax.random.fold_in(jax.random.key(config.seed), number)
+
+
 def _reusable(path: storage.PathLike, config: Config) -> tuple[Network, dict[str, Any]]:
     """Another run's lower layers, as far as their settings are this config's."""
     network, other = model_file.load(path), Run(path).config()
@@ -143,9 +148,8 @@ def train(
                 stopping.leave()
 
         for index in range(len(network.layers), len(config.layers)):
-            key = jax.random.fold_in(jax.random.key(config.seed), index + 1)
             layer = fit_layer(
-                key,
+                layer_key(config, index + 1),
                 crops,
                 config.layers[index],
                 network,

@@ -48,6 +48,19 @@ def test_grouping_along_links(shape, monkeypatch):
     assert calls[1][0] < 50
 
 
+def test_nested_groups_are_every_stage_of_every_growth(shape, monkeypatch):
+    monkeypatch.setattr(complex_cells, "WORTHWHILE", 0)
+    filters, limits = normal(101, 4), {"min_members": 3, "max_members": 5}
+    config = jfeat.LayerConfig(tau=0.5, delta=1.1, groups="all", selection="nested", **limits)
+    found, _ = complex_cells.fit_groups(support.KEY, jfeat.make_mesh(shape), filters, config, "")
+    whole = grouping.grow(filters, np.arange(101), tau=0.5, delta=1.1, signed=False)
+    grown = [row[row >= 0].tolist() for row in np.asarray(whole.members)]
+    expected = {frozenset(own[:n]) for own in grown for n in (3, 4, 5) if n <= len(own)}
+    assert whole.sizes.max() > 5
+    assert len(found.members) == len(expected) > 50
+    assert {frozenset(row[row >= 0].tolist()) for row in found.members} == expected
+
+
 def test_moments(shape, folder):
     def mean_and_spread(mesh):
         crops = jfeat.Crops(folder, support.TINY, mesh)

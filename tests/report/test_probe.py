@@ -91,10 +91,9 @@ def test_the_svm_control_finds_a_class_that_pixels_show():
 def test_screening_many_cells_chooses_the_same(network, tmp_path, monkeypatch):
     patches = probe_set.load(support.write_patches(tmp_path / "p.npz"))
     expected = probe.probe(network, patches, layer="simple2")["layers"]["simple2"]
-    monkeypatch.setattr(probe, "SCREENED", 8)
-    monkeypatch.setattr(probe, "SCREENING_POSITIVES", 10)
+    monkeypatch.setattr(probe, "SCREENS", ((9, 10), (4, 10)))
     found = probe.probe(network, patches, layer="simple2")["layers"]["simple2"]
-    assert (len(found["ranking"]), len(expected["ranking"])) == (8, 20)
+    assert (len(found["ranking"]), len(expected["ranking"])) == (4, 20)
     assert found["ranking"][0] == expected["ranking"][0]
 
 
