@@ -99,6 +99,11 @@ def _among_neighbours(near: Neighbours, s: _Growth, _: Array) -> _Outsider:
     return _Outsider(*_over_members(s, s.size + 1, widen, start), known)
 
 
+def slots_for(seeds: int, *, listed: bool) -> int:
+    """How many groups grow at once."""
+    return min(seeds, 1024 if not on_cpu() else 32 if listed else 128)
+
+
 def grow(
     filters: Array,
     seeds: Array,
@@ -113,7 +118,7 @@ def grow(
 ) -> tuple[Array, Array]:
     """The members and `truncated` of `grouping.grow`, for filters of length 1."""
     count = len(seeds)
-    slots = min(count, 1024 if not on_cpu() else 32 if near else 128)
+    slots = slots_for(count, listed=bool(near))
     if near:
         search = functools.partial(_among_neighbours, near)
         known = jnp.full((k, slots), -1, jnp.int32)

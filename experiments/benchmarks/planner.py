@@ -20,9 +20,9 @@ from typing import Any
 from cluster import Cluster
 
 LAYERS = {  # many rows for few cells, and the reverse
-    "long": "size = 8\nstride = 4\ncrops = 4000\ncells = 1500\ngroups = 48\niterations = 7",
-    "wide": "size = 20\nstride = 12\ncomponents = 320\ncrops = 9000\ncells = 12000\ngroups = 64\n"
-    'seeds = 256\niterations = 8\ninit = "rows"',
+    "long": "size = 10\nstride = 5\ncrops = 10000\ncells = 1200\ngroups = 32\niterations = 6",
+    "wide": "size = 18\nstride = 14\ncomponents = 288\ncrops = 8000\ncells = 14000\ngroups = 48\n"
+    'seeds = 192\niterations = 9\ninit = "rows"',
 }
 MESHES = ("2x1", "1x2")
 

@@ -9,6 +9,7 @@ from jfeat.arrays import ceil_div
 from jfeat.config import Config, LayerConfig
 from jfeat.data.rows import SPARE_BYTES
 from jfeat.kmeans.plan import GLANCED, MOVERS, longest_shortlist
+from jfeat.linkage import slots_for
 from jfeat.parallel.files import writers
 from jfeat.planning.rates import Rates, all_reduce
 from jfeat.runs.settings import Sizes, layer_sizes
@@ -21,7 +22,7 @@ PASSES = 24  # times that a float32 value is read or written while it is normali
 LANES = 64  # values that a product pays for in each row, beyond the row's own
 COPIES = 6  # of a shard's centroids: old, new, quantized, sums, and what an update needs between
 # What each stage compiles, as a share of what a K-means does.
-PROGRAMS = {"whitening": 0.45, "encoding": 0.4, "K-means": 1.1, "grouping": 0.55}
+PROGRAMS = {"whitening": 0.45, "encoding": 0.2, "sample": 0.3, "K-means": 1.1, "grouping": 0.55}
 
 
 class Stage(NamedTuple):
@@ -102,7 +103,7 @@ class _Run:
             times * crops * crop,
             all_reduce(rates, sample * m, self.data, model),
             times * crops * self.cutting + spilled,
-            rates.compiling * PROGRAMS["encoding"],
+            rates.compiling * (PROGRAMS["encoding"] + PROGRAMS["sample"] * bool(sample)),
         )
 
         listed = max(longest_shortlist(layer.cells, m), 2)
@@ -132,9 +133,11 @@ class _Run:
 
     def grouping(self, name: str, layer: LayerConfig, sizes: Sizes) -> Stage:
         rates, k = self.rates, layer.simple_cells
-        steps = min(layer.seeds or k, k) * MEMBERS
+        seeds = min(layer.seeds or k, k)
+        steps, slots = seeds * MEMBERS, slots_for(ceil_div(seeds, self.data), listed=False)
+        rounds = steps / self.data / slots + 3 * MEMBERS  # the largest group ends last
         products = 2 * min(steps, 2 * k) * k * sizes.m / (self.data * self.model)
-        crossing = all_reduce(rates, 4 * sizes.m * steps / self.data, self.model, 1, 8 * MEMBERS)
+        crossing = all_reduce(rates, 4 * sizes.m * slots * rounds, self.model, 1, 4 * rounds)
         compiling = rates.compiling * PROGRAMS["grouping"]
         return Stage(f"{name} grouping", products / rates.float32, crossing, 0, compiling)
 
