@@ -17,7 +17,7 @@ CONFIG = jfeat.Config(mirror=True).with_layer(
     cells=65_536,
     components=256,
     whiten_eps=3.0,
-    iterations=7,
+    iterations=10,
     groups="all",
     seeds=None,
     selection="nested",

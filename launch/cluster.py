@@ -68,7 +68,6 @@ class Cluster(contextlib.ExitStack):
             "actions": ["Admin", "Read", "Write", "List"],
         }
         (self.home / "s3.json").write_text(json.dumps({"identities": [user]}))
-        self.start_store()
 
     def _start(
         self, namespace: str, *command: Any, output: Any = subprocess.PIPE, **env: Any

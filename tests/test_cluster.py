@@ -49,6 +49,7 @@ def cluster(tmp_path_factory):
     np.savez(home / "given/p.npz", **labelled)
     with Cluster(home, 3) as cluster:
         cluster.build()
+        cluster.start_store()
         cluster.client("s3.put('given/', 'lab/', recursive=True)")
         yield cluster
 

@@ -2,7 +2,7 @@
 
     PYTHONPATH=launch python experiments/benchmarks/planner.py TAR [--megabits 1000 60]
 
-docs/benchmarks.md has the results. It needs what launch/cluster.py does.
+docs/benchmarks.md has the results. It needs root and iproute2.
 """
 
 import argparse
