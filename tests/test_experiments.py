@@ -45,10 +45,11 @@ def test_layer1(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("faces", marks=slow), "rare_faces", pytest.param("paper", marks=slow)]
+    "name",
+    ["rare_faces", *(pytest.param(name, marks=slow) for name in ("faces", "paper", "detector"))],
 )
 def test_stacks(name, folder, patches, tmp_path):
-    flags = [flag for flag in TINY_FLAGS if name != "rare_faces" or "1.groups" not in flag]
+    flags = [flag for flag in TINY_FLAGS if name in ("faces", "paper") or "1.groups" not in flag]
     output = experiment(
         name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *flags
     )
