@@ -158,3 +158,19 @@ def test_a_slurm_job_stops_requeues_and_resumes(slurm, folder, tmp_path):
     assert "stopped at a checkpoint" in log.read_text()
     assert "resuming" in log.read_text()
     assert len(support.objectives(out)) == 63
+
+
+@pytest.mark.slow
+def test_a_slurm_array_shares_out_a_sweep(slurm, folder, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'sources = "{folder}"\nseeds = [0, 1]\n[[settings.layers]]\n'
+        "crops = 256\ncells = 16\ngroups = 4\niterations = 2\n"
+    )
+    sweep = [*JFEAT, "sweep", tmp_path / "s.toml", "--out", tmp_path / "runs"]
+    options = ["--wait", "--array=0-1", f"--output={tmp_path}/%a.log"]
+    finish(start("sbatch", *options, ROOT / "launch/slurm.sh", *sweep))
+    runs = sorted(path.parent.name for path in tmp_path.glob("runs/*/model.safetensors"))
+    assert runs == ["seed=0", "seed=1"]
+    for task in (0, 1):
+        log = (tmp_path / f"{task}.log").read_text()
+        assert [name for name in runs if name in log] == [runs[task]]
