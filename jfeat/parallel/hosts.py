@@ -41,11 +41,12 @@ def _agree_on_devices() -> None:
     """All hosts must choose the same shapes, which follow the devices' memory."""
     own = [jax.local_devices()[0].device_kind, jax.local_device_count()]
     counts = collections.Counter(device.process_index for device in jax.devices())
-    require(
-        len(set(counts.values())) == 1,
-        f"the hosts have {', '.join(map(str, counts.values()))} devices; give each the same "
-        "number, as with CUDA_VISIBLE_DEVICES",
-    )
+    if len(set(counts.values())) > 1:
+        jax.distributed.shutdown()  # which waits until the slowest host has seen this too
+        raise InputError(
+            f"the hosts have {', '.join(map(str, counts.values()))} devices; give each the same "
+            "number, as with CUDA_VISIBLE_DEVICES"
+        )
     require(agree(own), "the hosts have devices of different kinds; use those of one kind")
     devices.share_memory(min(collect(devices.memory())))
 
