@@ -98,7 +98,10 @@ def main(sources: Sources, out: str, config: Settings = jfeat.Config()) -> None:
     for layer in config.layers:
         plain = layer.whiten == "pca" and layer.init != "kmeans++" and layer.selection == "distinct"
         plain &= layer.activation in ("abs", "linear") and isinstance(layer.groups, int)
-        require(plain, "this script has only the default kinds of layer; edit it for others")
+        require(
+            plain and not layer.max_members,
+            "this script has only the default kinds of layer; edit it for others",
+        )
     layer_sizes(config)
     storage.check_writable(out)
     images, stack = (

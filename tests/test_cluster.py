@@ -153,6 +153,18 @@ def test_each_host_sends_its_share_of_a_large_model(cluster):
     assert file.read_bytes() == (cluster.disk(0) / "alone.safetensors").read_bytes()
 
 
+def test_the_first_host_stands_in_for_one_without_keys(cluster):
+    script = '[ "$JFEAT_PROCESS" = 1 ] && unset AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY; exec "$@"'
+    save = sys.executable, "-c", support.LARGE_MODEL, "s3://lab/keyless"
+    before = np.array(cluster.served("rx"))
+    for process in cluster.job(2, "sh", "-c", script, "host", *save):
+        finish(process)
+    assert (cluster.served("rx") - before)[1] < 10_000
+    cluster.client("s3.get('lab/keyless/model.safetensors', 'keyless')")
+    expected = (cluster.disk(0) / "alone.safetensors").read_bytes()
+    assert (cluster.home / "keyless").read_bytes() == expected
+
+
 def test_without_a_shared_disk_the_first_host_writes_all_of_a_model(cluster):
     for process in cluster.job(3, sys.executable, "-c", support.LARGE_MODEL, "own"):
         finish(process)

@@ -54,7 +54,7 @@ def _write_shares(write: Callable[[int, Pieces], str], pieces: Pieces, count: in
         return write(start, list(_between(pieces, start, end)))
 
     if index < count:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):  # a store's client raises many kinds
             name = share(index)
     names = hosts.collect(name)[:count]
     return hosts.on_first(lambda: [name or share(part) for part, name in enumerate(names)])
@@ -75,13 +75,13 @@ def _write_in_place(path: storage.PathLike, pieces: Pieces, count: int) -> None:
 
 
 def _write_in_parts(path: storage.PathLike, pieces: Pieces, count: int) -> None:
-    store, inner = storage.store_of(path)
-
     def write(_: int, share: Pieces) -> str:
+        store, inner = storage.store_of(path)
         store.pipe_file(part := str(storage.draft_of(inner)), b"".join(share))
         return part
 
     def join(parts: list[str]) -> None:
+        store, inner = storage.store_of(path)
         store.merge(inner, parts)
         store.invalidate_cache()
         store.rm(store.glob(str(storage.drafts_of(inner))))  # a killed job's too
@@ -96,7 +96,7 @@ def write_together(path: storage.PathLike, pieces: Pieces) -> None:
     count = writers(sum(sizes), hosts.place()[1]) if hosts.agree(sizes) else 1
     if not storage.is_remote(path):
         _write_in_place(path, pieces, count)
-    elif count > 1 and hasattr(storage.store_of(path)[0], "merge"):
+    elif count > 1 and hosts.on_first(lambda: hasattr(storage.store_of(path)[0], "merge")):
         _write_in_parts(path, pieces, count)
     else:
         _write_in_place(path, pieces, 1)

@@ -84,8 +84,9 @@ def _check_values(layer: LayerConfig) -> None:
         'groups is "all", which needs the selection "distinct" or "nested"; or give a count',
     )
     require(
-        layer.selection != "nested" or (layer.groups == "all" and layer.max_members),
-        'the selection "nested" keeps a group for each member; give groups "all" and max_members',
+        layer.selection != "nested" or (layer.groups == "all" and (layer.max_members or 33) <= 32),
+        'the selection "nested" keeps a group for each member; '
+        'give groups "all" and max_members of 32 or fewer',
     )
     require(
         layer.min_members <= (layer.max_members or layer.min_members),
