@@ -3,8 +3,8 @@
     python experiments/detector.py SOURCE... --out RUN [--seed N] [--patches FILE.npz]
 
 A detector meets thousands of windows for each face, so its worst false hits decide its score.
-A low power and more whitening quieten strong, round edges such as wheels. Nested groups let the
-probe choose one that ends before such a cell joins.
+Those are strong, round edges such as wheels, which the low power and the whitening are meant to
+quieten. Nested groups let the probe choose one that ends before such a cell joins.
 """
 
 import jfeat

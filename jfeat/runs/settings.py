@@ -84,7 +84,8 @@ def _check_values(layer: LayerConfig) -> None:
         'groups is "all", which needs the selection "distinct" or "nested"; or give a count',
     )
     require(
-        layer.selection != "nested" or (layer.groups == "all" and (layer.max_members or 33) <= 32),
+        layer.selection != "nested"
+        or (layer.groups == "all" and layer.max_members in range(1, 33)),
         'the selection "nested" keeps a group for each member; '
         'give groups "all" and max_members of 32 or fewer',
     )

@@ -204,6 +204,7 @@ def test_compilations_do_not_grow_with_image_sizes(tmp_path, caplog):
         (TINY.with_layer(0, activation="tanh"), "choose from"),
         (TINY.with_layer(0, groups="all"), "needs a fixed input"),
         (TINY.with_layer(1, groups="all", selection="nested"), "and max_members"),
+        (TINY.with_layer(1, groups="all", selection="nested", max_members=33), "32 or fewer"),
         (TINY.with_layer(1, min_members=3, max_members=2), "at least min_members, 3"),
         (dataclasses.replace(TINY, crop=97), "larger thumbnail"),
         (PAPER.with_layer(1, cells=50_000_000), "needs at least .* GB on each device"),
