@@ -27,7 +27,8 @@ import tyro
 import jfeat
 from jfeat import storage
 from jfeat.cli import Settings, Sources
-from jfeat.clustering.passes import Learner, Passes
+from jfeat.clustering.passes import Passes
+from jfeat.clustering.ways import Learner
 from jfeat.data.rows import DeviceRows
 from jfeat.data.sources import digest, specs_of
 from jfeat.errors import reading, require

@@ -47,7 +47,7 @@ def kmeans(
     """
     with program():
         from jfeat.clustering.files import cluster_files
-        from jfeat.clustering.passes import Learner
+        from jfeat.clustering.ways import Learner
 
         how = Learner(objective, precision, kernel, batch_size=batch_size)
         options: dict[str, Any] = {

@@ -11,8 +11,8 @@ from jfeat.arrays import LARGEST, outgrows_float32
 from jfeat.clustering import fit as clustering
 from jfeat.clustering import folder as folders
 from jfeat.clustering.labels import labelled
-from jfeat.clustering.passes import Learner
 from jfeat.clustering.starts import Init
+from jfeat.clustering.ways import Learner
 from jfeat.data.matrices import ArrayFile
 from jfeat.data.rows import HostRows
 from jfeat.errors import require

@@ -14,8 +14,9 @@ from jfeat.arrays import LARGEST, ceil_div
 from jfeat.clustering import folder as folders
 from jfeat.clustering import restarts
 from jfeat.clustering.folder import Attempt, FitFolder
-from jfeat.clustering.passes import Learner, Passes, host_rng, steps_for
+from jfeat.clustering.passes import Passes, host_rng
 from jfeat.clustering.starts import Init, canonical, seed
+from jfeat.clustering.ways import Learner, way_for
 from jfeat.data.matrices import ArrayFile, array_of
 from jfeat.data.rows import HostRows, Indexed, Rows, rows_of
 from jfeat.errors import require
@@ -138,7 +139,7 @@ def fit_rows(
     first, attempts = (
         folder.resume(*_record(key, rows, k, how, effort, init)) if folder else (0, [])
     )
-    steps_for(rows, k, how, effort.iterations)
+    way = way_for(rows, k, how, effort.iterations)
     numbers = range(first, effort.restarts)
     keys = [jax.random.fold_in(key, start) if start else key for start in range(effort.restarts)]
     plain = not (folder or effort.tolerance or how.batch_size)
@@ -160,7 +161,7 @@ def fit_rows(
                 now = Attempt(seed(own, rows, k, how.objective, init), [], [])  # type: ignore[arg-type]
             else:
                 now = Attempt(init, [], [])
-            passes = Passes(own, rows, now.centroids, how, effort.iterations)
+            passes = Passes(own, rows, now.centroids, how, effort.iterations, way)
             for _ in _improve(passes, now, effort, tick):
                 if folder:
                     folder.note(start, lambda: [*best, now._replace(centroids=passes.centroids)])  # noqa: B023

@@ -1,6 +1,5 @@
 """Passes over rows of any size: batches go to the compiled steps, and what they return is kept."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,29 +12,15 @@ from jax import Array
 from jfeat.arrays import ceil_div
 from jfeat.clustering import steps as compiled
 from jfeat.clustering.sweeps import sweep
+from jfeat.clustering.ways import Learner, Way, way_for
 from jfeat.data.rows import Indexed, Rows
-from jfeat.kernels import Kernel, Precision
-from jfeat.kmeans import Info, Objective, operands
+from jfeat.kmeans import Info, operands
 from jfeat.kmeans.bounds import Bounds, Memory
 from jfeat.kmeans.fitting import State, Tally
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE
 from jfeat.monitor import Tick
 from jfeat.parallel import mesh as meshes
 from jfeat.parallel.mesh import DATA, MODEL
-
-REMEMBERING = 2**26  # the most rows on a device that keep bounds, at up to 72 bytes each
-
-
-@dataclasses.dataclass(frozen=True)
-class Learner:
-    """How to iterate; `fit_kmeans` describes the fields."""
-
-    objective: Objective
-    precision: Precision | None = None
-    kernel: Kernel | None = None
-    damping: float = 0.0
-    orient: bool = False
-    batch_size: int | None = None
 
 
 class Iteration(NamedTuple):
@@ -48,33 +33,28 @@ def host_rng(key: Array, *stream: int) -> np.random.Generator:
     return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *stream])
 
 
-def steps_for(rows: Rows, k: int, how: Learner, passes: int) -> compiled.Steps:
-    """The steps of a fit. They are compiled in the background, while it finds a start."""
-    plan = compiled.plan_on(
-        *(rows.mesh, how.objective, min(how.batch_size or rows.n, rows.n), k, rows.d),
-        passes=1 if how.batch_size or rows.size * rows.batches > REMEMBERING else passes,
-        precision=how.precision,
-        kernel=how.kernel,
-    )
-    steps = compiled.cached(rows.mesh, plan, rows.d, how.orient)
-    if passes and not how.batch_size and not rows.mesh.is_multi_process:
-        steps.compile_ahead(*rows.batch(0))
-    return steps
-
-
 class Passes:
     """A fit in progress, from canonical centroids [k, d]."""
 
-    def __init__(self, key: Array, rows: Rows, centroids: Any, how: Learner, passes: int) -> None:
+    def __init__(
+        self,
+        key: Array,
+        rows: Rows,
+        centroids: Any,
+        how: Learner,
+        passes: int,
+        way: Way | None = None,
+    ) -> None:
         self.rows, self.how, self._key, mesh = rows, how, key, rows.mesh
-        self._steps = steps_for(rows, len(centroids), how, passes)
+        self._steps, frame = way or way_for(rows, len(centroids), how, passes)
         self.plan = plan = self._steps.plan
         self._first = plan.rungs[bool(plan.movers)]  # the cheapest search of all centroids
         sample = np.zeros((1, rows.d), np.float32)
         if how.objective != "gain-shape":
             sample = rows.sample(host_rng(key, 1), ORIGIN_SAMPLE)[0]
         shares = meshes.deal(mesh, meshes.to_host(mesh, centroids), axis=MODEL)
-        self._state: State = self._steps.begin(shares, np.resize(sample, (ORIGIN_SAMPLE, rows.d)))
+        sample = np.resize(sample, (ORIGIN_SAMPLE, rows.d))
+        self._state: State = self._steps.begin(shares, frame or sample)
         self._bounds: dict[int, Bounds] = {}
         self._prepared: dict[int, tuple[Any, ...]] = {}
 
@@ -112,7 +92,7 @@ class Passes:
     def _batch(self, index: int, x: Any, weights: Array) -> operands.Rows:
         """The first batches keep what is worked out from them, as far as there is room."""
         prepared = self._prepared.get(index) or self._steps.prepare_rows(
-            self._state.origin, x, weights
+            self._state.frame, x, weights
         )
         size = sum(a.nbytes for a in jax.tree.leaves(prepared)) // self.rows.mesh.shape[DATA]
         if (index + 1) * size <= self.rows.spare_bytes:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jfeat.arrays import take
-from jfeat.clustering.passes import Learner
+from jfeat.clustering.ways import Learner
 from jfeat.data.rows import Rows
 from jfeat.kmeans import lloyd, plan
 

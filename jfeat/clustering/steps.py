@@ -19,6 +19,7 @@ from jfeat.arrays import ceil_div, psum
 from jfeat.kmeans import assignment, fitting, operands, updating
 from jfeat.kmeans.bounds import Bounds, Drift, unknown
 from jfeat.kmeans.fitting import State, Tally
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE
 from jfeat.kmeans.plan import Plan, make_plan
 from jfeat.parallel import mesh as meshes
@@ -49,13 +50,14 @@ class Steps:
                 mesh, f, inputs, outputs, out_shardings=placed, compiler_options=wide, **jit
             )
 
-        def begin(centroids: Array, sample: Array) -> State:
-            return fitting.begin(
-                plan, centroids, assignment.origin_of(sample, plan.objective, None)
-            )
+        def begin(centroids: Array, given: Array | Frame) -> State:
+            """From a frame, or from a few rows to put an origin amid."""
+            if not isinstance(given, Frame):
+                given = Frame(assignment.origin_of(given, plan.objective, None))
+            return fitting.begin(plan, centroids, given)
 
-        def prepare_rows(origin: Array, x: Any, weights: Array) -> tuple[Any, ...]:
-            return operands.prepare_rows(plan, origin, x, weights)[1:]
+        def prepare_rows(frame: Frame, x: Any, weights: Array) -> tuple[Any, ...]:
+            return operands.prepare_rows(plan, frame, x, weights)[1:]
 
         def prepare(state: State) -> Any:
             return wrap(fitting.prepare(plan, state)._replace(centroids=None))  # type: ignore[arg-type]
@@ -104,23 +106,23 @@ class Steps:
         self.plan, self._sample = plan, np.zeros((ORIGIN_SAMPLE, d), np.float32)
         self._compiled: set[Any] = set()
 
-    def _lowered(self, x: Any, weights: Any) -> Iterator[Any]:
+    def _lowered(self, x: Any, weights: Any, frame: Frame | None) -> Iterator[Any]:
         """The steps of a fit to batches like this one."""
-        begin = self.begin.lower(self._centroids, self._sample)
+        begin = self.begin.lower(self._centroids, frame or self._sample)
         state, no_tally = begin.out_info, self.no_tally.lower()
         prepare, unknown = self.prepare.lower(state), self.unknown.lower(weights)
-        prepare_rows = self.prepare_rows.lower(state.origin, x, weights)
+        prepare_rows = self.prepare_rows.lower(state.frame, x, weights)
         rows, tally = operands.Rows(x, *prepare_rows.out_info), no_tally.out_info
         yield from (begin, prepare, prepare_rows, no_tally, unknown)
         yield self.visit.lower(state, prepare.out_info, rows, unknown.out_info, tally)
         yield self.advance.lower(None, np.int32(0), state, tally, np.float32(0))
 
-    def compile_ahead(self, x: Any, weights: Array) -> None:
+    def compile_ahead(self, x: Any, weights: Array, frame: Frame | None) -> None:
         """Tracing and much of compiling use one core, so let them overlap, and a start too."""
         like = tuple(map(jax.typeof, jax.tree.leaves(x)))
         if like not in self._compiled:
             self._compiled.add(like)
-            for step in self._lowered(x, weights):
+            for step in self._lowered(x, weights, frame):
                 threading.Thread(target=step.compile).start()
 
 

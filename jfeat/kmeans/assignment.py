@@ -25,6 +25,7 @@ from jfeat.devices import batch_rows, cache_rows
 from jfeat.errors import require
 from jfeat.kmeans import objectives, operands, search
 from jfeat.kmeans.bounds import unknown
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.objectives import ORIGIN_SAMPLE, Objective, canonical
 from jfeat.kmeans.operands import Dictionary, Rows
 from jfeat.kmeans.plan import Plan, make_plan
@@ -36,22 +37,27 @@ class Assignment(NamedTuple):
     sizes: Array  # [k] int32: the rows whose best centroid each one is
 
 
-def origin_of(points: Array, objective: Objective, axis: str | None) -> Array:
-    """An origin amid points that may be sharded over `axis`."""
+def evenly(points: Array, count: int, objective: Objective, axis: str | None) -> Array:
+    """Up to `count` of some points that may be sharded over `axis`, made canonical."""
     n = len(points) * axis_size(axis)
-    at = jnp.asarray(np.linspace(0, n - 1, min(n, ORIGIN_SAMPLE)).astype(np.int32))
-    return objectives.origin_amid(canonical(take_rows(points, at, axis), objective), objective)
+    at = jnp.asarray(np.linspace(0, n - 1, min(n, count)).astype(np.int32))
+    return canonical(take_rows(points, at, axis), objective)
+
+
+def origin_of(points: Array, objective: Objective, axis: str | None) -> Array:
+    return objectives.origin_amid(evenly(points, ORIGIN_SAMPLE, objective, axis), objective)
 
 
 def dictionary(plan: Plan, centroids: Array) -> Dictionary:
     """Canonical centroids, ready for `label`."""
     centroids = lax.stop_gradient(centroids)
-    return operands.prepare(plan, centroids, origin_of(centroids, plan.objective, plan.model_axis))
+    origin = origin_of(centroids, plan.objective, plan.model_axis)
+    return operands.prepare(plan, centroids, Frame(origin))
 
 
 def label(plan: Plan, book: Dictionary, x: Array, weights: Array) -> tuple[Rows, Array]:
     """The rows made ready, and their nearest centroids [plan.ranks, n]."""
-    rows = operands.prepare_rows(plan, book.origin, *lax.stop_gradient((x, weights)))
+    rows = operands.prepare_rows(plan, Frame(book.origin), *lax.stop_gradient((x, weights)))
     return rows, search.search(plan, book, rows, unknown(plan, weights))[0].labels[: plan.ranks]
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jfeat.arrays import (
+    LARGEST,
     any_sharding,
     axis_size,
     gather,
@@ -25,11 +26,12 @@ from jfeat.arrays import (
 from jfeat.devices import cache_rows
 from jfeat.errors import require
 from jfeat.kernels import Kernel, Precision
-from jfeat.kmeans import assignment, operands, search, sums, updating
+from jfeat.kmeans import assignment, leading, operands, search, sums, updating
 from jfeat.kmeans.bounds import Bounds, Drift, drift_between, loosen, still, unknown
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.objectives import Objective, canonical, check_shapes
 from jfeat.kmeans.operands import Dictionary, Rows
-from jfeat.kmeans.plan import Plan, make_plan
+from jfeat.kmeans.plan import Plan, make_plan, with_stand_ins
 from jfeat.kmeans.sums import Statistics
 from jfeat.kmeans.updating import Info
 
@@ -40,7 +42,7 @@ class State(NamedTuple):
     """One model shard's part of a fit, between passes."""
 
     centroids: Array  # [k, d], canonical
-    origin: Array  # [d], fixed, so that rows are quantized only once
+    frame: Frame  # fixed, so that rows are quantized only once
     drift: Drift
     kept: Statistics | None  # of the rows under their last labels, if sums can be kept at all
     stale: Array  # [k] bool: cells whose rows must all be added again
@@ -54,12 +56,13 @@ class Tally(NamedTuple):
     searched: Array  # [rungs] float32: the rows that went through each of `plan.rungs`
 
 
-def begin(plan: Plan, centroids: Array, origin: Array) -> State:
+def begin(plan: Plan, centroids: Array, frame: Frame) -> State:
     """From canonical centroids. Under gain-shape a row's term changes with its centroid."""
     k, d = centroids.shape
     kept = sums.empty(k, d) if plan.skips and plan.objective != "gain-shape" else None
     drift = still(plan, k * axis_size(plan.model_axis))
-    return State(centroids, origin, drift, kept, jnp.ones(k, bool), jnp.zeros((2, k), jnp.float32))
+    stale, peaks = jnp.ones(k, bool), jnp.zeros((2, k), jnp.float32)
+    return State(centroids, frame, drift, kept, stale, peaks)
 
 
 def no_tally(plan: Plan, k: int, d: int) -> Tally:
@@ -67,7 +70,7 @@ def no_tally(plan: Plan, k: int, d: int) -> Tally:
 
 
 def prepare(plan: Plan, state: State) -> Dictionary:
-    return operands.prepare(plan, state.centroids, state.origin, state.drift.movers)
+    return operands.prepare(plan, state.centroids, state.frame, state.drift.movers)
 
 
 def visit(
@@ -158,11 +161,12 @@ def iterate(
     iterations: int,
     damping: Array | float = 0.0,
     orient: bool = False,
+    frame: Frame | None = None,
 ) -> tuple[Array, Info, Array]:
     """`lloyd` by a given plan. Also returns `Tally.searched` for each iteration."""
     centroids, key = canonical(centroids, plan.objective), same_key(key, plan.data_axis)
-    state = begin(plan, centroids, assignment.origin_of(x, plan.objective, plan.data_axis))
-    rows = operands.prepare_rows(plan, state.origin, x, weights)
+    frame = frame or Frame(assignment.origin_of(x, plan.objective, plan.data_axis))
+    state, rows = begin(plan, centroids, frame), operands.prepare_rows(plan, frame, x, weights)
 
     def one_pass(carry: tuple) -> tuple:
         number, state, bounds, history = carry
@@ -218,9 +222,9 @@ def lloyd(
     check_shapes(centroids, x)
     require(len(x), f"there are no rows to fit: the array is {x.shape}")
     require(iterations >= 1, f"iterations is {iterations}; choose 1 or more")
+    n, d = len(x) * axis_size(data_axis), x.shape[1]
     plan = make_plan(
-        *(objective, len(x) * axis_size(data_axis), len(centroids) * axis_size(model_axis)),
-        x.shape[1],
+        *(objective, n, len(centroids) * axis_size(model_axis), d),
         passes=iterations,
         precision=precision,
         kernel=kernel,
@@ -229,4 +233,13 @@ def lloyd(
         model_axis=model_axis,
     )
     weights = updating.weights_of(x, weights)
-    return iterate(plan, key, centroids, x, weights, iterations, damping, orient)[:2]
+
+    def fit(plan: Plan, frame: Frame | None) -> tuple[Array, Info]:
+        return iterate(plan, key, centroids, x, weights, iterations, damping, orient, frame)[:2]
+
+    if not (narrow := with_stand_ins(plan, n, d)):
+        return fit(plan, None)
+    sample = assignment.evenly(x, leading.sample_size(plan.k, d), objective, data_axis)
+    sample = jnp.where(jnp.abs(sample) <= LARGEST, sample, 0)  # rows of weight 0 may hold anything
+    frame, pays = leading.find(jnp, sample, plan.k, narrow.width, plan.shortlist)
+    return lax.cond(pays, lambda: fit(narrow, frame), lambda: fit(plan, None))

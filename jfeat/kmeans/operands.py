@@ -8,6 +8,7 @@ from jax import Array
 
 from jfeat import kernels
 from jfeat.arrays import (
+    gather,
     inverse_norm,
     map_tiles,
     shard_start,
@@ -15,7 +16,9 @@ from jfeat.arrays import (
 )
 from jfeat.devices import cache_rows
 from jfeat.kernels import FAR, Codebook, Quantized
+from jfeat.kmeans import leading
 from jfeat.kmeans.bounds import rounding_of
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.plan import GLANCED, Plan
 
 
@@ -34,7 +37,20 @@ class Rows(NamedTuple):
         return self.raw(at) if self.gain is None else self.raw(at) * take(self.gain, at)[:, None]
 
 
-def prepare_rows(plan: Plan, origin: Array, x: Any, weights: Array) -> Rows:
+def _first(plan: Plan, points: Array, basis: Array | None) -> Quantized:
+    """Points about the origin, as the first rung takes them."""
+    points = leading.stand_ins(points, basis) if plan.width else points
+    return kernels.quantize(points, plan.ladder[0])
+
+
+def tails_of(stand_ins: Quantized, at: Array) -> Array:
+    last = jnp.stack([at, jnp.full_like(at, stand_ins.codes.shape[1] - 1)])
+    return stand_ins.codes.at[*last].get(mode="clip") * take(stand_ins.sizes, at)[:, 0]
+
+
+def prepare_rows(plan: Plan, frame: Frame, x: Any, weights: Array) -> Rows:
+    origin, basis = frame
+
     def in_tile(at: Array) -> tuple[Array | None, Quantized | None]:
         points, gain = take(x, at).astype(jnp.float32), None
         if plan.objective != "euclidean":
@@ -42,7 +58,7 @@ def prepare_rows(plan: Plan, origin: Array, x: Any, weights: Array) -> Rows:
             points = points * gain[:, None]
         if len(plan.ladder) <= 1:
             return gain, None
-        return gain, kernels.quantize(points - origin[None], plan.ladder[0])
+        return gain, _first(plan, points - origin[None], basis)
 
     every = jnp.arange(len(weights), dtype=jnp.int32)
     gain, quantized = map_tiles(in_tile, every, cache_rows(len(origin)))
@@ -58,6 +74,7 @@ class Dictionary(NamedTuple):
     books: tuple[Codebook, ...]  # one for each of `plan.ladder`
     rounding: Array  # [len(plan.ladder) + 1, 2, 2]; see `rounding_of`
     movers: tuple[Array, Codebook] | None  # their numbers, and their part of the first book
+    tails: Array | None  # of the stand-ins of all shards' centroids
 
 
 def handicap_of(plan: Plan, centroids: Array) -> Array:
@@ -67,12 +84,15 @@ def handicap_of(plan: Plan, centroids: Array) -> Array:
     return jnp.where(real, blank.astype(jnp.float32), FAR)
 
 
-def prepare(plan: Plan, centroids: Array, origin: Array, movers: Array | None = None) -> Dictionary:
-    handicap = handicap_of(plan, centroids)
+def prepare(plan: Plan, centroids: Array, frame: Frame, movers: Array | None = None) -> Dictionary:
+    (origin, basis), handicap = frame, handicap_of(plan, centroids)
 
     def in_tile(tile: tuple[Array, Array]) -> list[Quantized]:
         points = jnp.where(tile[1][:, None] < FAR, tile[0] - origin[None], 0)
-        return [kernels.quantize(points, precision) for precision in plan.ladder]
+        return [
+            kernels.quantize(points, precision) if rung else _first(plan, points, basis)
+            for rung, precision in enumerate(plan.ladder)
+        ]
 
     quantized = map_tiles(in_tile, (centroids, handicap), cache_rows(len(origin)))
     rounding = [rounding_of(each, plan.model_axis) for each in quantized[:-1]]
@@ -90,4 +110,6 @@ def prepare(plan: Plan, centroids: Array, origin: Array, movers: Array | None = 
     # Few rows get as far as float32 behind another product, so there every centroid has a lane.
     lanes = [plan.lanes] * max(len(quantized) - 1, 1) + [len(centroids)]
     books = tuple(map(book, quantized, lanes))
-    return Dictionary(centroids, handicap, origin, books, jnp.stack(rounding), glance)
+    tails = tails_of(quantized[0], jnp.arange(len(centroids))) if plan.width else None
+    tails = gather(tails, plan.model_axis) if plan.model_axis else tails
+    return Dictionary(centroids, handicap, origin, books, jnp.stack(rounding), glance, tails)

@@ -8,6 +8,7 @@ from jfeat.arrays import power_of_two
 from jfeat.devices import on_cpu
 from jfeat.errors import require
 from jfeat.kernels import Kernel, Precision
+from jfeat.kmeans import leading
 from jfeat.kmeans.objectives import Objective, check_objective
 
 SHORTLIST = (
@@ -32,13 +33,15 @@ class Plan:
     certain: bool = True  # whether bounds cannot fail, or are statistical
     skips: bool = False  # whether rows keep their bounds from pass to pass
     movers: int = 0  # on each model shard
+    width: int = 0  # of the stand-ins that the first product takes, or 0 if it takes whole points
     data_axis: str | None = None
     model_axis: str | None = None
 
     @property
     def rungs(self) -> tuple[str, ...]:
         """The names of the searches, from the cheapest."""
-        return ("shortlist",) * bool(self.movers) + self.ladder + ("differences",)
+        products = ("leading", *self.ladder[1:]) if self.width else self.ladder
+        return ("shortlist",) * bool(self.movers) + products + ("differences",)
 
     @property
     def lanes(self) -> int:
@@ -53,6 +56,20 @@ class Plan:
 def longest_shortlist(k: int, d: int) -> int:
     """It must cost a row little beside a search."""
     return min(power_of_two(max(k // 128, 1)), power_of_two(max(d // 8, 1)), SHORTLIST)
+
+
+def with_stand_ins(plan: Plan, n: int, d: int) -> Plan | None:
+    """The plan with a first rung along leading directions, if a fit's size could repay that.
+
+    Under gain-shape a tail would need a sign, and no accelerator has been timed with them.
+    """
+    suits = plan.skips and plan.objective != "gain-shape" and on_cpu()
+    wide = 128 <= d <= min(plan.k, leading.SAMPLE) and plan.shortlist >= 4
+    if not (suits and wide and n >= max(16 * d, leading.sample_size(plan.k, d))):
+        return None
+    if n * plan.k * d < 64 * WORTHWHILE:
+        return None
+    return dataclasses.replace(plan, ladder=(plan.ladder[0], *plan.ladder), width=d // 64 * 16)
 
 
 def make_plan(

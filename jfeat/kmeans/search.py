@@ -26,9 +26,10 @@ from jfeat.arrays import (
 )
 from jfeat.devices import cache_rows, on_cpu, tile_values
 from jfeat.kernels import FAR, Candidates, portable
+from jfeat.kmeans import leading
 from jfeat.kmeans.bounds import Bounds, interval
 from jfeat.kmeans.objectives import squared_distances
-from jfeat.kmeans.operands import Dictionary, Rows
+from jfeat.kmeans.operands import Dictionary, Rows, tails_of
 from jfeat.kmeans.plan import GLANCED, Plan
 from jfeat.kmeans.queues import cut, for_each, for_tiles, put
 
@@ -214,6 +215,10 @@ def search(
             rounding = book.rounding[jnp.maximum(rung - first, 0)]
             lower, upper = interval(plan, squares, sizes, rounding, d)
             found = _Found(labels, lower[:-1], upper[:-1], lower[-1])
+            if plan.width and rows.quantized:
+                tails = jnp.where(rung <= first, tails_of(rows.quantized, at), 0)
+                upper = leading.widened(found.upper, tails[None], take(book.tails, labels))
+                found = found._replace(upper=upper)
             if plan.movers:
                 old = functools.partial(jax.tree.map, lambda a: take(a, at, axis=-1), bounds)
                 found = lax.cond(rung == 0, lambda f: _admit(old(), f), lambda f: f, found)

@@ -24,6 +24,7 @@ from jfeat.devices import cache_rows
 from jfeat.errors import require
 from jfeat.kernels import segments
 from jfeat.kmeans import assignment, objectives, operands, search
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.objectives import Objective, canonical, squared_distances
 from jfeat.kmeans.plan import make_plan
 from jfeat.kmeans.queues import for_each, put
@@ -102,8 +103,8 @@ def plus_plus(
         ladder=plan.ladder or ("float32",),
         shortlist=candidates if candidates <= FEWEST else FEWEST // 2,
     )
-    origin = assignment.origin_of(x, objective, data_axis)
-    rows = operands.prepare_rows(plan, origin, x, odds)
+    frame = Frame(assignment.origin_of(x, objective, data_axis))
+    rows = operands.prepare_rows(plan, frame, x, odds)
 
     def at_stake(distances: Array) -> Array:
         return jnp.where(odds > 0, odds * objectives.loss_at(distances, rows.gain, objective), 0)
@@ -112,7 +113,7 @@ def plus_plus(
         wanted = at_stake(distances)
         wanted = jnp.where(pmax(wanted.max(), data_axis) > 0, wanted, odds)
         drawn = canonical(_draw(key, x, wanted, candidates, data_axis), objective)
-        labels, near, lower = search.roughly(plan, operands.prepare(plan, drawn, origin), rows)
+        labels, near, lower = search.roughly(plan, operands.prepare(plan, drawn, frame), rows)
 
         def nearest(near: Array) -> tuple[Array, Array]:
             least = functools.reduce(jnp.minimum, near)

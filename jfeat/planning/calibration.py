@@ -16,7 +16,8 @@ import psutil
 from PIL import Image
 
 from jfeat import cache, devices, storage
-from jfeat.clustering.passes import Learner, Passes
+from jfeat.clustering.passes import Passes
+from jfeat.clustering.ways import Learner
 from jfeat.config import Config
 from jfeat.data.crops import Crops, cut
 from jfeat.data.rows import HostRows

@@ -12,7 +12,8 @@ from jax import Array
 
 from jfeat import whitening
 from jfeat.clustering import starts
-from jfeat.clustering.passes import Learner, Passes
+from jfeat.clustering.passes import Passes
+from jfeat.clustering.ways import Learner
 from jfeat.config import LayerConfig
 from jfeat.data.crops import Crops
 from jfeat.errors import require

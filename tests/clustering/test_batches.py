@@ -5,7 +5,7 @@ import pytest
 
 import jfeat
 from jfeat import kmeans
-from jfeat.clustering import passes
+from jfeat.clustering import ways
 from jfeat.clustering.labels import labelled
 from jfeat.data import buffers, rows
 
@@ -27,7 +27,7 @@ def fit(x, start, objective, mesh="1x1", **options):
 
 @pytest.mark.parametrize("remembering", [2**26, 0])
 def test_kept_sums_equal_fresh_ones(remembering, tmp_path, monkeypatch):
-    monkeypatch.setattr(passes, "REMEMBERING", remembering)
+    monkeypatch.setattr(ways, "REMEMBERING", remembering)
     x, weights = normal(3001, 5), np.arange(3001) % 3.0
     np.save(tmp_path / "b.npy", np.asfortranarray(x[1700:]))
     found = fit([x[:1700], tmp_path / "b.npy"], x[:9], "spherical", weights=weights, iterations=12)

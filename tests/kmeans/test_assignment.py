@@ -14,6 +14,7 @@ from jfeat import InputError, kmeans
 from jfeat.kernels import portable
 from jfeat.kmeans import assignment, operands, search
 from jfeat.kmeans.bounds import unknown
+from jfeat.kmeans.leading import Frame
 from jfeat.kmeans.objectives import canonical
 from jfeat.kmeans.plan import make_plan
 
@@ -37,7 +38,7 @@ def climber(objective, mesh, precision, ranks):
     def climb(centroids, x, **axes):
         plan = make_plan(objective, 2000, 256, 32, precision=precision, ranks=ranks, **axes)
         book, ones = assignment.dictionary(plan, canonical(centroids, objective)), jnp.ones(len(x))
-        rows = operands.prepare_rows(plan, book.origin, x, ones)
+        rows = operands.prepare_rows(plan, Frame(book.origin), x, ones)
         bounds, searched = search.search(plan, book, rows, unknown(plan, ones))
         return bounds.labels[:ranks].T, searched[None]
 

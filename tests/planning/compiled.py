@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding
 
 from jfeat import devices
 from jfeat.arrays import ceil_div, round_up
-from jfeat.clustering.passes import REMEMBERING
 from jfeat.clustering.steps import Steps, plan_on
+from jfeat.clustering.ways import REMEMBERING
 from jfeat.config import PAPER
 from jfeat.kmeans.operands import Rows
 from jfeat.parallel.mesh import BY_DATA, BY_MODEL, DATA, MODEL, WHOLE, make_mesh
@@ -74,7 +74,7 @@ def measure(layer, sizes, mesh):
     x, weights = spec((size, sizes.m), jnp.bfloat16, BY_DATA), spec((size,), jnp.float32, BY_DATA)
     state = result(steps.begin.lower(centroids, spec((31, sizes.m), jnp.float32)).compile())
     prepare = steps.prepare.lower(state).compile()
-    batch = Rows(x, *result(steps.prepare_rows.lower(state.origin, x, weights).compile()))
+    batch = Rows(x, *result(steps.prepare_rows.lower(state.frame, x, weights).compile()))
     book, bounds = result(prepare), result(steps.unknown.lower(weights).compile())
     tally = result(steps.no_tally.lower().compile())
     visit = steps.visit.lower(state, book, batch, bounds, tally).compile()

@@ -14,7 +14,7 @@ import safetensors.numpy
 import jfeat
 from jfeat import InputError, locks, storage
 from jfeat.clustering.files import cluster_files
-from jfeat.clustering.passes import Learner
+from jfeat.clustering.ways import Learner
 from jfeat.inference.encoding import encode_to_file
 from jfeat.report import page, probe
 from jfeat.runs.folder import Run
