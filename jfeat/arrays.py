@@ -13,6 +13,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 LARGEST = 1e15  # squares of larger values, summed over many rows, overflow float32
+SHORT = 8
 
 
 def outgrows_float32(a: Any) -> bool:
@@ -55,11 +56,22 @@ def matmul(a: Array, b: Array, parameters: Array | None = None) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def reduced(how: Callable[..., Array], a: Array, axis: int = -1) -> Array:
+    """`how(a, axis)` for `jnp.sum`, `min` or `max`.
+
+    A CPU spends as long on starting a reduction as on some 16 values, so short ones are spelt out.
+    """
+    if not 0 < a.shape[axis] <= SHORT:
+        return how(a, axis)
+    pair = {jnp.sum: lax.add, jnp.min: lax.min, jnp.max: lax.max}[how]
+    return functools.reduce(pair, jnp.unstack(a, axis=axis))
+
+
 def inverse_norm(x: Array) -> Array:
     """1 / |x| over the last axis, 0 for a zero vector, and safe from squares that overflow."""
-    peak = jnp.max(jnp.abs(x), axis=-1)
+    peak = reduced(jnp.max, jnp.abs(x))
     scale = 1 / jnp.where(peak == 0, 1, peak)
-    squares = jnp.sum(jnp.square(x * scale[..., None]), axis=-1)
+    squares = reduced(jnp.sum, jnp.square(x * scale[..., None]))
     return jnp.where(peak == 0, 0, scale / jnp.sqrt(squares))
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import pad_rows, power_of_two
+from jfeat.arrays import pad_rows, power_of_two, reduced
 from jfeat.devices import on_cpu, tile_values
 from jfeat.kernels import portable
 from jfeat.kernels.types import FAR, Candidates, Codebook, Kernel, Precision, Quantized
@@ -23,7 +23,7 @@ def quantize(x: Array, precision: Precision) -> Quantized:
     length; the length of the residual; and the residual's standard deviation in any one direction.
     """
     if precision == "float32":
-        squares = lax.optimization_barrier(jnp.sum(x * x, axis=1))
+        squares = lax.optimization_barrier(reduced(jnp.sum, x * x))
         zeros = jnp.zeros_like(squares)
         return Quantized(x, jnp.stack([zeros + 1, squares, zeros, zeros], axis=1))
     peak = jnp.max(jnp.abs(x), axis=1)

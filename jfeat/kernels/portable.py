@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, power_of_two, take
+from jfeat.arrays import ceil_div, power_of_two, reduced, take
 from jfeat.devices import on_cpu
 from jfeat.kernels.types import FAR, Candidates, Codebook, Quantized
 
@@ -64,41 +64,55 @@ def _packed(squares: Array, places: Array, bits: int) -> Array:
     return _bits(squares) & -(1 << bits) | places
 
 
+def _columns(a: Array) -> tuple[Array, ...]:
+    """Each in memory of its own: XLA would drop a transposition, and read them with a stride."""
+    return lax.optimization_barrier(jnp.unstack(a, axis=1))
+
+
 def _dots(codes: Array, rows: Array) -> Array:
     if codes.shape[1] > NARROW or not on_cpu():
         return product(codes, rows).astype(jnp.float32)
-    columns = lax.optimization_barrier(rows.T.astype(jnp.float32))
+    columns = _columns(rows.astype(jnp.float32))
     terms = [
         c[:, None] * x[None] for c, x in zip(codes.T.astype(jnp.float32), columns, strict=True)
     ]
     return functools.reduce(jnp.add, terms)
 
 
+def _heat(entries: list[tuple[Array, Array]]) -> Array:
+    """The least and second least key, from those of each entry.
+
+    They are the two parts of one complex array, since a CPU would read the entries once for each.
+    """
+    (best, second), *others = entries
+    for key, runner_up in others:
+        best, second = lax.min(best, key), lax.min(second, lax.max(best, key))
+        second = second if runner_up is None else lax.min(second, runner_up)
+    both = lax.complex(_floats(best), _floats(second))
+    return lax.optimization_barrier(both) if on_cpu() else both
+
+
 def _in_block(book: Codebook, rows: Quantized, fold: int, lanes: int) -> Candidates:
-    dots, n = _dots(book.codes, rows.codes), len(rows.codes)
+    dots = _dots(book.codes, rows.codes)
     dots = jnp.abs(dots) if book.either_sign else dots
-    sizes = lax.optimization_barrier(rows.sizes.T)  # a strided read would stop XLA vectorising
+    scale, lengths = _columns(rows.sizes[:, :2])
     if book.codes.dtype == jnp.int8:
-        dots = dots * (2 * book.scale)[:, None] * sizes[:1]
+        dots = dots * (2 * book.scale)[:, None] * scale[None]
     else:
         dots = 2 * dots
-    squares = book.squares[:, None] + sizes[1:2] - dots
+    squares = book.squares[:, None] + lengths[None] - dots
     places = lax.broadcasted_iota(jnp.int32, squares.shape, 0)
     if len(squares) == lanes:
         return Candidates(places, squares, jnp.full_like(rows.squares, jnp.inf))
-    first, *others = jnp.split(
-        _packed(squares, lax.div(places, jnp.int32(lanes)), PLACE_BITS), fold
+    keys = _packed(squares, lax.div(places, jnp.int32(lanes)), PLACE_BITS)
+    first, *others = jnp.split(keys, fold)
+    both = _heat(
+        [(first, _bits(jnp.full_like(first, FAR, jnp.float32))), *((a, None) for a in others)]
     )
-    best, second = first, _bits(jnp.full_like(first, FAR, jnp.float32))
-    for keys in others:
-        best, second = lax.min(best, keys), lax.min(second, lax.max(best, keys))
-    if on_cpu():  # as one array, both come from one reading of the tile
-        both = lax.optimization_barrier(lax.complex(_floats(best), _floats(second)))
-        best, second = _bits(both.real), _bits(both.imag)
-    best, second = best.reshape(-1, lanes, n), second.reshape(-1, lanes, n)
-    winners = best.min(axis=0)
-    low = (1 << PLACE_BITS) - 1
-    rest = _floats(jnp.where(best == winners[None], second, best).min(axis=0) & ~low).min(axis=0)
+    if len(both) > lanes:
+        both = _heat([(_bits(a.real), _bits(a.imag)) for a in jnp.split(both, len(both) // lanes)])
+    winners, low = _bits(both.real), (1 << PLACE_BITS) - 1
+    rest = reduced(jnp.min, _floats(_bits(both.imag) & ~low), 0)
     return Candidates((winners & low) * lanes + places[:lanes], _floats(winners & ~low), rest)
 
 
@@ -153,8 +167,7 @@ def nearest(found: Candidates, m: int, *, sort: bool = False) -> Candidates:
         keys = _floats(_packed(jnp.clip(found.squares, 1e-37, 2 * FAR), places, bits))
 
         def after(last: Array, _: None) -> tuple[Array, Array]:
-            later = jnp.where(keys > last[None], keys, 4 * FAR)
-            least = functools.reduce(jnp.minimum, later) if count <= FOLD else later.min(axis=0)
+            least = reduced(jnp.min, jnp.where(keys > last[None], keys, 4 * FAR), 0)
             return least, least
 
         order = _bits(lax.scan(after, jnp.zeros_like(keys[0]), length=m + 1)[1])

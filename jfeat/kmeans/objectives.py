@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import LARGEST, inverse_norm, unit
+from jfeat.arrays import LARGEST, inverse_norm, reduced, unit
 from jfeat.devices import on_cpu
 from jfeat.errors import require
 
@@ -53,7 +53,7 @@ def _squares(differences: Array) -> Array:
     # For a tile in a CPU's cache, this gathers and subtracts rows in one step, at twice the speed.
     if on_cpu() and differences.size <= 2**19:
         differences = lax.optimization_barrier(differences)
-    return jnp.sum(jnp.square(differences), axis=-1)
+    return reduced(jnp.sum, jnp.square(differences))
 
 
 def squared_distances(x: Array, centroids: Array, objective: Objective) -> Array:

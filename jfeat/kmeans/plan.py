@@ -98,6 +98,7 @@ def make_plan(
     skips = large and passes > 1 and precision is None
     # Quantizing a row costs as much as its float32 product with some 200 centroids.
     rounds = large and d >= 16 and k * max(passes, 1) >= 256 and ranks <= FEW_RANKS
+    rounds &= d * (k + 64) >= 2**13  # or its shortlist costs more than the product saves
     first = precision or (kernels.cheapest() if rounds else "float32")
     precisions = get_args(Precision)
     wanted = precisions[precisions.index(first) : -1]
