@@ -51,7 +51,11 @@ def _reuse_memory() -> None:
     """Left alone, glibc hoards freed batches in 8 arenas a core, and yet maps new ones afresh."""
     if platform.libc_ver()[0] == "glibc":
         arenas, mapped_above, spare = -8, -3, -1  # M_ARENA_MAX, M_MMAP_ and M_TRIM_THRESHOLD
-        settings = {arenas: max((os.cpu_count() or 1) // 2, 1), mapped_above: 2**25, spare: 2**28}
+        settings = {
+            arenas: max(len(os.sched_getaffinity(0)) // 2, 1),
+            mapped_above: 2**25,
+            spare: 2**28,
+        }
         for name, value in settings.items():
             ctypes.CDLL(None).mallopt(name, value)
 

@@ -45,11 +45,16 @@ def test_layer1(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["rare_faces", *(pytest.param(name, marks=slow) for name in ("faces", "paper", "detector"))],
+    ("name", "keeps_all_groups"),
+    [
+        ("rare_faces", True),
+        pytest.param("detector", True, marks=slow),
+        pytest.param("faces", False, marks=slow),
+        pytest.param("paper", False, marks=slow),
+    ],
 )
-def test_stacks(name, folder, patches, tmp_path):
-    flags = [flag for flag in TINY_FLAGS if name in ("faces", "paper") or "1.groups" not in flag]
+def test_stacks(name, keeps_all_groups, folder, patches, tmp_path):
+    flags = [flag for flag in TINY_FLAGS if not (keeps_all_groups and "1.groups" in flag)]
     output = experiment(
         name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *flags
     )

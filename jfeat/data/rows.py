@@ -171,8 +171,9 @@ class HostRows(Indexed):
         self.outgrows_float32 = any(map(outgrows_float32, parts))
         cpu, share = meshes.is_cpu(mesh), ceil_div(n, mesh.shape[DATA])
         batches = ceil_div(share, batch_rows(d))
-        batches = round_up(batches, 2) if cpu and share * d > 2**21 else batches  # side by side
-        size = power_above(share) if share * d <= 2**21 else round_up(ceil_div(share, batches), 64)
+        few = share * d <= 2**21 and share <= 2**15  # then like sizes share a program
+        batches = round_up(batches, 2) if cpu and not few else batches  # side by side
+        size = power_above(share) if few else round_up(ceil_div(share, batches), 64)
         size = min(size, batch_rows(d))
         batches = ceil_div(n, size * mesh.shape[DATA])
         room = SMALL_BYTES if cpu else meshes.device_bytes(mesh) // 2

@@ -6,16 +6,18 @@ minima alone. Distances are laid out [centroids, rows], so that every step vecto
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jfeat.arrays import ceil_div, power_of_two, reduced, take
+from jfeat.arrays import ceil_div, power_of_two, reduced, take, varying_like
 from jfeat.devices import on_cpu
 from jfeat.kernels.types import FAR, Candidates, Codebook, Quantized
 
-BLOCK = 8192  # centroids scored at once
+BLOCK = 8192  # centroids that share lanes
+STEP = 1024  # of those, how many a CPU scores at once, so that the scores stay in its cache
 PLACE_BITS = 7  # so a lane holds at most 128 centroids of a block
 TRUNCATION = 2.0 ** (PLACE_BITS - 23)  # the share of a squared distance that those bits may take
 FOLD = 8  # slices of a tile that are read side by side
@@ -24,20 +26,21 @@ GROUP = 32  # scores that `best` takes the maximum of before it looks for a plac
 NARROW = 4  # rows this narrow are multiplied value by value, within the fold
 
 
-def _layout(k: int, lanes: int) -> tuple[int, int, int, int]:
-    """`k` centroids as [blocks, fold, heats, lanes]. Padding them to that leaves it the same."""
+def _layout(k: int, lanes: int) -> tuple[int, int, int, int, int]:
+    """`k` centroids as [blocks, steps, fold, heats, lanes]. Padding to that leaves it the same."""
     if lanes >= k:
-        return 1, 1, 1, k
+        return 1, 1, 1, 1, k
     blocks = ceil_div(k, BLOCK)
     width = ceil_div(k, blocks)
     lanes = min(power_of_two(2 * max(lanes, ceil_div(width, 1 << PLACE_BITS)) - 1), width)
+    steps = ceil_div(width, max(STEP, lanes * FOLD)) if on_cpu() else 1
+    width = ceil_div(width, steps)
     heats = ceil_div(width, lanes * FOLD)
-    return blocks, ceil_div(width, lanes * heats), heats, lanes
+    return blocks, steps, ceil_div(width, lanes * heats), heats, lanes
 
 
 def padded_shape(codes: Array, lanes: int) -> tuple[int, int]:
-    blocks, fold, heats, lanes = _layout(len(codes), lanes)
-    return blocks * fold * heats * lanes, codes.shape[1]
+    return math.prod(_layout(len(codes), lanes)), codes.shape[1]
 
 
 def product(a: Array, b: Array) -> Array:
@@ -79,41 +82,66 @@ def _dots(codes: Array, rows: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def _heat(entries: list[tuple[Array, Array]]) -> Array:
-    """The least and second least key, from those of each entry.
+def _heat(entries: list[Array], keys: list[Array]) -> Array:
+    """The least and the second least key, of earlier heats' results and of further keys.
 
-    They are the two parts of one complex array, since a CPU would read the entries once for each.
+    They are the two parts of one complex array, since a CPU would read the tile once for each.
     """
-    (best, second), *others = entries
-    for key, runner_up in others:
+    best, second = _bits(entries[0].real), _bits(entries[0].imag)
+    for entry in entries[1:]:
+        second = lax.min(second, _bits(entry.imag))
+    for key in [_bits(entry.real) for entry in entries[1:]] + keys:
         best, second = lax.min(best, key), lax.min(second, lax.max(best, key))
-        second = second if runner_up is None else lax.min(second, runner_up)
     both = lax.complex(_floats(best), _floats(second))
     return lax.optimization_barrier(both) if on_cpu() else both
 
 
-def _in_block(book: Codebook, rows: Quantized, fold: int, lanes: int) -> Candidates:
-    dots = _dots(book.codes, rows.codes)
-    dots = jnp.abs(dots) if book.either_sign else dots
+def _split(book: Codebook, parts: int) -> Codebook:
+    return jax.tree.map(lambda a: a.reshape(parts, -1, *a.shape[1:]), book)
+
+
+def _in_block(book: Codebook, rows: Quantized, steps: int, fold: int, lanes: int) -> Candidates:
     scale, lengths = _columns(rows.sizes[:, :2])
-    if book.codes.dtype == jnp.int8:
-        dots = dots * (2 * book.scale)[:, None] * scale[None]
-    else:
-        dots = 2 * dots
-    squares = book.squares[:, None] + lengths[None] - dots
-    places = lax.broadcasted_iota(jnp.int32, squares.shape, 0)
-    if len(squares) == lanes:
-        return Candidates(places, squares, jnp.full_like(rows.squares, jnp.inf))
-    keys = _packed(squares, lax.div(places, jnp.int32(lanes)), PLACE_BITS)
-    first, *others = jnp.split(keys, fold)
-    both = _heat(
-        [(first, _bits(jnp.full_like(first, FAR, jnp.float32))), *((a, None) for a in others)]
-    )
+
+    def squares_to(part: Codebook) -> Array:
+        dots = _dots(part.codes, rows.codes)
+        dots = jnp.abs(dots) if part.either_sign else dots
+        if part.codes.dtype == jnp.int8:
+            dots = dots * (2 * part.scale)[:, None] * scale[None]
+        else:
+            dots = 2 * dots
+        return part.squares[:, None] + lengths[None] - dots
+
+    n, heats = len(scale), len(book.codes) // (steps * fold * lanes)
+    lane = lax.broadcasted_iota(jnp.int32, (lanes, n), 0)
+    if len(book.codes) == lanes:
+        return Candidates(lane, squares_to(book), jnp.full_like(rows.squares, jnp.inf))
+
+    def step(both: Array | None, first: Array | int, part: Codebook) -> Array:
+        heat = first + lax.div(jnp.arange(heats * lanes, dtype=jnp.int32), jnp.int32(lanes))
+        slices = [
+            _packed(squares, (heat + i * heats)[:, None], PLACE_BITS)
+            for i, squares in enumerate(jnp.split(squares_to(part), fold))
+        ]
+        if both is None:
+            both = lax.complex(_floats(slices[0]), jnp.full_like(slices.pop(0), FAR, jnp.float32))
+        return _heat([both], slices)
+
+    if steps == 1:
+        both = step(None, 0, book)
+    else:  # a slice that is fused into the fold would stop XLA vectorising it
+        both = lax.scan(
+            lambda both, part: (step(both, *lax.optimization_barrier(part)), None),
+            varying_like(
+                jnp.full((heats * lanes, n), 3 * FAR * (1 + 1j), jnp.complex64), book, rows
+            ),
+            (fold * heats * jnp.arange(steps, dtype=jnp.int32), _split(book, steps)),
+        )[0]
     if len(both) > lanes:
-        both = _heat([(_bits(a.real), _bits(a.imag)) for a in jnp.split(both, len(both) // lanes)])
+        both = _heat(jnp.split(both, len(both) // lanes), [])
     winners, low = _bits(both.real), (1 << PLACE_BITS) - 1
     rest = reduced(jnp.min, _floats(_bits(both.imag) & ~low), 0)
-    return Candidates((winners & low) * lanes + places[:lanes], _floats(winners & ~low), rest)
+    return Candidates((winners & low) * lanes + lane, _floats(winners & ~low), rest)
 
 
 def joined(parts: Candidates, width: int) -> Candidates:
@@ -124,14 +152,11 @@ def joined(parts: Candidates, width: int) -> Candidates:
 
 
 def search(book: Codebook, rows: Quantized) -> Candidates:
-    blocks, fold, _, lanes = _layout(len(book.codes), book.lanes)
-    in_block = functools.partial(_in_block, rows=rows, fold=fold, lanes=lanes)
+    blocks, steps, fold, _, lanes = _layout(len(book.codes), book.lanes)
+    in_block = functools.partial(_in_block, rows=rows, steps=steps, fold=fold, lanes=lanes)
     if blocks == 1:
         return in_block(book)
-    parts = lax.map(  # a slice that is fused into the fold would stop XLA vectorising it
-        lambda block: in_block(lax.optimization_barrier(block)),
-        jax.tree.map(lambda a: a.reshape(blocks, -1, *a.shape[1:]), book),
-    )
+    parts = lax.map(lambda block: in_block(lax.optimization_barrier(block)), _split(book, blocks))
     return joined(parts, len(book.codes) // blocks)
 
 

@@ -143,3 +143,12 @@ def test_sorted_sums_equal_numpys(n, k):
         lambda: segments.by_sorting([jnp.ones((k, 3))], jnp.asarray(labels), lambda at: [x[at]])
     )()
     np.testing.assert_allclose(found, sums, atol=1e-4)
+
+
+@pytest.mark.parametrize("lanes", [1, 16, 64, 384])
+def test_padding_keeps_the_layout_and_every_place_fits_its_bits(lanes):
+    for k in [*range(1, 9000), *range(9000, 200_000, 97)]:
+        layout = portable._layout(k, lanes)
+        assert np.prod(layout) >= k
+        assert portable._layout(int(np.prod(layout)), lanes) == layout, k
+        assert np.prod(layout[1:4]) <= 2**portable.PLACE_BITS, k
