@@ -59,7 +59,7 @@ def matmul(a: Array, b: Array, parameters: Array | None = None) -> Array:
 def reduced(how: Callable[..., Array], a: Array, axis: int = -1) -> Array:
     """`how(a, axis)` for `jnp.sum`, `min` or `max`.
 
-    A CPU spends as long on starting a reduction as on some 16 values, so short ones are spelt out.
+    A CPU is slow to start each reduction, so short ones are spelt out.
     """
     if not 0 < a.shape[axis] <= SHORT:
         return how(a, axis)

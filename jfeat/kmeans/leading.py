@@ -20,7 +20,7 @@ SETTLED = 0.75  # the share of the probes that stand-ins must leave in no doubt
 
 
 class Frame(NamedTuple):
-    """Where points are measured from, and along what. It never changes a result, only its cost."""
+    """Where points are measured from, and along what. Bounds hold in any frame."""
 
     origin: Any  # [d]
     basis: Any = None  # [d, width - 1], orthonormal
