@@ -38,11 +38,15 @@ def _frame(rows: Rows, plan: Plan) -> Frame | None:
     count = leading.sample_size(plan.k, rows.d)
     x = rows.sample(np.random.default_rng(0), count)[0].astype(np.float32, copy=False)
 
+    def canonical(x: np.ndarray) -> np.ndarray:
+        lengths = np.linalg.norm(x, axis=1, keepdims=True) if plan.objective == "spherical" else 1
+        return x / np.maximum(lengths, np.float32(1e-30))
+
     @np.errstate(all="ignore")  # a bad row is for the first pass to name
     def find() -> bytes:
-        lengths = np.linalg.norm(x, axis=1, keepdims=True) if plan.objective == "spherical" else 1
-        points = x / np.maximum(lengths, np.float32(1e-30))
-        frame, pays = leading.find(np, points, plan.k, plan.width, plan.shortlist)
+        if leading.dimensions(canonical(x[:: count // leading.PROBES])) > plan.width:
+            return b""  # which spares wide, whitened rows most of a second
+        frame, pays = leading.find(np, canonical(x), plan.k, plan.width, plan.shortlist)
         return np.column_stack(frame).tobytes() if pays else b""
 
     if len(x) < count or not (found := hosts.on_first(find)):

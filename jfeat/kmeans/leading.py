@@ -46,6 +46,13 @@ def _squares(a: Any, b: Any) -> Any:
     return (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1)[None] - 2 * a @ b.T
 
 
+def dimensions(points: np.ndarray) -> float:
+    """How many directions points spread over, in effect: 1 / the mean squared cosine of two."""
+    centred = points - np.median(points, axis=0)
+    units = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-18)
+    return 1 / np.square((units @ units.T)[np.triu_indices(len(units), 1)]).mean()
+
+
 def find(xp: Any, sample: Any, k: int, width: int, shortlist: int) -> tuple[Frame, Any]:
     """The frame of some canonical rows, and whether it pays in a search among `k` of them.
 
