@@ -76,8 +76,11 @@ def tile_values() -> int:
 
 
 def cache_rows(d: int, least: int = 16) -> int:
-    """Rows of `d` values to take through a few elementwise steps at once."""
-    return power_of_two(max((2**18 if on_cpu() else tile_values() // 4) // d, least))
+    """Rows of `d` values to take through a few elementwise steps at once.
+
+    XLA would share a larger tile among a CPU's cores, which costs more than it saves.
+    """
+    return power_of_two(max((2**16 if on_cpu() else tile_values() // 4) // d, least))
 
 
 def batch_rows(d: int) -> int:

@@ -20,27 +20,28 @@ BLOCK = 8192  # centroids that share lanes
 STEP = 1024  # of those, how many a CPU scores at once, so that the scores stay in its cache
 PLACE_BITS = 7  # so a lane holds at most 128 centroids of a block
 TRUNCATION = 2.0 ** (PLACE_BITS - 23)  # the share of a squared distance that those bits may take
+WIDE = 256  # rows whose product costs so much more than its scores that steps only slow it
 FOLD = 8  # slices of a tile that are read side by side
 FEW = 512  # candidates
 GROUP = 32  # scores that `best` takes the maximum of before it looks for a place
 NARROW = 4  # rows this narrow are multiplied value by value, within the fold
 
 
-def _layout(k: int, lanes: int) -> tuple[int, int, int, int, int]:
+def _layout(k: int, d: int, lanes: int) -> tuple[int, int, int, int, int]:
     """`k` centroids as [blocks, steps, fold, heats, lanes]. Padding to that leaves it the same."""
     if lanes >= k:
         return 1, 1, 1, 1, k
     blocks = ceil_div(k, BLOCK)
     width = ceil_div(k, blocks)
     lanes = min(power_of_two(2 * max(lanes, ceil_div(width, 1 << PLACE_BITS)) - 1), width)
-    steps = ceil_div(width, max(STEP, lanes * FOLD)) if on_cpu() else 1
+    steps = ceil_div(width, max(STEP, lanes * FOLD)) if on_cpu() and d < WIDE else 1
     width = ceil_div(width, steps)
     heats = ceil_div(width, lanes * FOLD)
     return blocks, steps, ceil_div(width, lanes * heats), heats, lanes
 
 
 def padded_shape(codes: Array, lanes: int) -> tuple[int, int]:
-    return math.prod(_layout(len(codes), lanes)), codes.shape[1]
+    return math.prod(_layout(len(codes), codes.shape[1], lanes)), codes.shape[1]
 
 
 def product(a: Array, b: Array) -> Array:
@@ -152,7 +153,7 @@ def joined(parts: Candidates, width: int) -> Candidates:
 
 
 def search(book: Codebook, rows: Quantized) -> Candidates:
-    blocks, steps, fold, _, lanes = _layout(len(book.codes), book.lanes)
+    blocks, steps, fold, _, lanes = _layout(len(book.codes), book.codes.shape[1], book.lanes)
     in_block = functools.partial(_in_block, rows=rows, steps=steps, fold=fold, lanes=lanes)
     if blocks == 1:
         return in_block(book)

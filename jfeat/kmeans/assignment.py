@@ -1,6 +1,7 @@
 """Exact labels for given centroids."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jfeat.arrays import (
     take,
     take_rows,
 )
-from jfeat.devices import batch_rows, cache_rows
+from jfeat.devices import batch_rows, cache_rows, cores, on_cpu
 from jfeat.errors import require
 from jfeat.kmeans import objectives, operands, search
 from jfeat.kmeans.bounds import unknown
@@ -109,14 +110,19 @@ def _in_batches(plan: Plan, centroids: Any, x: Any, offset: np.ndarray | None) -
     given, (n, d) = ready(plan, single(centroids)), x.shape
     size = even_tile(n, batch_rows(d) // 8, 16)
     size = n if isinstance(x, Array) else power_above(n) if n * d <= 2**21 else min(size, n)
-    parts: list[Any] = []
-    for start in range(0, n, size):  # the last overlaps or is padded: one shape, one compilation
+
+    def from_row(start: int) -> list[np.ndarray]:
+        """The last batch overlaps or is padded: one shape, one compilation."""
         first = max(min(start, n - size), 0)
         batch = single(x if isinstance(x, Array) else x[first : first + size])
         batch = np.pad(batch, ((0, size - n), (0, 0)), "edge") if size > n else batch
-        jax.block_until_ready(parts[-2:-1])  # reading stays two batches ahead
-        parts.append((scored(plan, *given, batch), slice(start - first, n - first)))
-    return [np.concatenate([np.asarray(found[i])[new] for found, new in parts]) for i in (0, 1)]
+        return [np.asarray(a)[start - first : n - first] for a in scored(plan, *given, batch)]
+
+    parts = [from_row(0)]
+    with ThreadPoolExecutor(min(cores(), 8) if on_cpu() else 2) as side_by_side:
+        each = side_by_side.map if len(given[0].devices()) == 1 else map  # or order matters
+        parts += each(from_row, range(size, n, size))
+    return [np.concatenate(a) for a in zip(*parts, strict=True)]
 
 
 def _exactly(plan: Plan, centroids: Any, x: Any) -> list[np.ndarray]:

@@ -113,9 +113,8 @@ def make_plan(
     )
     ladder = ladder if precision or 100 * work >= WORTHWHILE else ()
     shortlist = longest_shortlist(k, d)
-    shortlist = (
-        max(shortlist if skips else min(shortlist, 4), 2) if wanted or (ladder and k > 1024) else 1
-    )
+    shortlist = shortlist if ranks == 1 else min(shortlist, 4)
+    shortlist = max(shortlist, 2) if wanted or (ladder and k > 1024) else 1
     glances = skips and shortlist >= 4
     return Plan(
         *(objective, k, ladder, kernel, min(shortlist + ranks - 1, k), ranks),

@@ -95,7 +95,8 @@ def _by_product(
         return portable.nearest(found, m, sort=True) if many else found, points.sizes.T
 
     tile = tiles * kernels.tile_rows(codebook)
-    found, sizes = _by_tiles(in_tile, at, count, tile if rung == 0 else max(tile // 8, 32))
+    tile = tile if plan.ladder[rung] == plan.ladder[0] else max(tile // 8, 32)  # few come this far
+    found, sizes = _by_tiles(in_tile, at, count, tile)
     if numbers is not None:
         found = portable.nearest(found, m)
         found = found._replace(labels=take(numbers, found.labels))

@@ -44,6 +44,7 @@ def whole_numbers(n, d, seed):
         (261, 64, 131, True, "int8"),
         (33, 200, 515, False, "bfloat16"),
         (20, 1100, 4200, False, "int8"),
+        (20, 40, 2100, True, "int8"),
     ],
 )
 @pytest.mark.parametrize("kernel", ["portable", "hopper", "tpu"])
@@ -74,13 +75,13 @@ def test_every_kernel_finds_the_nearest_and_bounds_the_rest(
     assert (rest >= 0.999 * second - 0.1).all()
 
 
-@given(k=st.integers(1, 40_000), lanes=st.integers(1, 3000))
-@settings(max_examples=300)
-def test_padding_keeps_a_layout(k, lanes):
-    layout = portable._layout(k, lanes)
-    assert portable._layout(math.prod(layout), lanes) == layout
+@given(k=st.integers(1, 200_000), d=st.sampled_from([64, 512]), lanes=st.integers(1, 3000))
+@settings(max_examples=1000)
+def test_padding_keeps_a_layout(k, d, lanes):
+    layout = portable._layout(k, d, lanes)
+    assert portable._layout(math.prod(layout), d, lanes) == layout
     assert math.prod(layout) >= k
-    assert layout[1] * layout[2] <= 2**portable.PLACE_BITS
+    assert math.prod(layout[1:4]) <= 2**portable.PLACE_BITS
 
 
 @pytest.mark.parametrize("fault", [None, "disagrees", "failed"])
@@ -143,12 +144,3 @@ def test_sorted_sums_equal_numpys(n, k):
         lambda: segments.by_sorting([jnp.ones((k, 3))], jnp.asarray(labels), lambda at: [x[at]])
     )()
     np.testing.assert_allclose(found, sums, atol=1e-4)
-
-
-@pytest.mark.parametrize("lanes", [1, 16, 64, 384])
-def test_padding_keeps_the_layout_and_every_place_fits_its_bits(lanes):
-    for k in [*range(1, 9000), *range(9000, 200_000, 97)]:
-        layout = portable._layout(k, lanes)
-        assert np.prod(layout) >= k
-        assert portable._layout(int(np.prod(layout)), lanes) == layout, k
-        assert np.prod(layout[1:4]) <= 2**portable.PLACE_BITS, k
