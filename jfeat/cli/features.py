@@ -87,7 +87,7 @@ def detect(
     probe: str | None = None,
     pictures: str | None = None,
     smallest: float | None = None,
-    min_score: float = 0.05,
+    min_score: float = 0.01,
     layer: str | None = None,
 ) -> None:
     """Run the cell that a probe chose over whole images, and write the boxes that it finds.

@@ -22,7 +22,7 @@ from jfeat.monitor import Monitor
 from jfeat.network import Network, locate
 from jfeat.parallel import hosts
 
-MIN_SCORE = 0.05
+MIN_SCORE = 0.01
 
 Hits = list[dict[str, Any]]
 
@@ -71,7 +71,7 @@ def _scanned(
     devices = jax.local_devices()
     placed = [jax.device_put(few, device) for device in devices]
     # So that a score depends little on the cell's scale, or on how close windows lie.
-    unit = (grid.step / grid.crop) ** 2 / max(detector.typical - detector.floor, 1e-6)
+    unit = grid.step / grid.crop / max(detector.typical - detector.floor, 1e-6)
     too_small: list[int] = []
 
     def pieces() -> Iterator[pyramid.Piece]:
@@ -100,7 +100,8 @@ def _scanned(
         if not picture.left:
             windows = np.concatenate(picture.found)
             windows = windows[np.lexsort(windows.T[:3])]  # whichever canvases they were on
-            found = zip(*boxes.merged(windows[:, :3], unit * windows[:, 3], least), strict=True)
+            votes = np.square(unit * windows[:, 3])  # or wide, faint responses would win
+            found = zip(*boxes.merged(windows[:, :3], votes, least), strict=True)
             yield (
                 picture.number,
                 [

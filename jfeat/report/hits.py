@@ -18,7 +18,7 @@ from jfeat.report import pictures, probe
 from jfeat.runs import model_file
 
 LONGEST = 1600  # pixels along an annotated picture
-SURE = 0.2  # the score from which a hit is drawn boldly
+SURE = 0.15  # the score from which a hit is drawn boldly
 
 
 def annotated(pixels: np.ndarray, hits: Hits) -> Image.Image:
