@@ -55,6 +55,7 @@ def test_layer1(folder, tmp_path):
 )
 def test_stacks(name, keeps_all_groups, folder, patches, tmp_path):
     flags = [flag for flag in TINY_FLAGS if not (keeps_all_groups and "1.groups" in flag)]
+    flags += ["--layers.1.size=4"]  # all of the tiny first layer's map
     output = experiment(
         name, folder, "--out", tmp_path / "run", "--seed", 1, "--patches", patches, *flags
     )
